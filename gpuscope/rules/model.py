@@ -59,6 +59,7 @@ class Trait(IntFlag):
     FP32 = auto()  # Full FP32, off the tensor cores.
     ADD = auto()  # A plain sum of two tensors.
     FUSIBLE = auto()  # Memory-bound, and simple enough to merge with its neighbours.
+    EXCHANGES = auto()  # Computes, and exchanges data with peers: its duration holds waits for them.
 
 
 @dataclass(frozen=True, slots=True)
