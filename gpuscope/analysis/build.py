@@ -1,8 +1,7 @@
 """Builds one rank's timeline, and joins several."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
-from typing import TypeVar
 
 import numpy as np
 
@@ -19,11 +18,8 @@ from gpuscope.analysis.timeline import Process, Timeline
 from gpuscope.rules import Kernel, Rules
 from gpuscope.trace import MISSING, Table, Trace
 
-T = TypeVar("T", bound=Table)
-
 _TABLES = ("ops", "calls", "steps", "messages", "operators", "frames", "ranges")
 _TEXT = ("name", "operator", "shapes", "types", "frame", "mark", "collective", "group", "members")
-_TIMES = ("start", "end", "begin", "finish")
 # Columns that point into another table.
 _ROWS = {
     "ops": ("previous", "order", "first_op", "last_op", "after_op", "next_op", "op"),
@@ -80,17 +76,3 @@ def join(parts: Sequence[Timeline]) -> Timeline:
     processes = {rank: process for part in parts for rank, process in part.processes.items()}
     joined = {name: type(pieces[0]).concat(pieces) for name, pieces in tables.items()}
     return Timeline(processes, strings, kernels, **joined)  # type: ignore[arg-type]
-
-
-def shift_clocks(timeline: Timeline, shifts: Mapping[int, int]) -> Timeline:
-    if not any(shifts.values()):
-        return timeline
-    ranks = np.array(sorted(shifts))
-    amounts = np.array([shifts[rank] for rank in ranks], np.int64)
-
-    def shifted(table: T) -> T:
-        columns = table.columns()
-        amount = amounts[np.searchsorted(ranks, columns["rank"])]
-        return replace(table, **{key: columns[key] + amount for key in _TIMES if key in columns})
-
-    return replace(timeline, **{n: shifted(getattr(timeline, n)) for n in _TABLES if n != "messages"})

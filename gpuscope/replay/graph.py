@@ -1,20 +1,20 @@
 """The dependency graph of all ranks, and its replay."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import cached_property
 
 import numpy as np
 
-from gpuscope.analysis.arrays import NEVER, at, median
-from gpuscope.analysis.collectives import joined_at
+from gpuscope.analysis.arrays import NEVER, median
 from gpuscope.analysis.matching import Matching
 from gpuscope.analysis.timeline import Timeline
 from gpuscope.jit import jit
 from gpuscope.replay.dependencies import Dependencies
 from gpuscope.replay.device_edges import Typical
 from gpuscope.replay.edges import Edges, Link, Nodes
-from gpuscope.trace import MISSING, Ints
+from gpuscope.replay.ranks import join_ranks
+from gpuscope.trace import Ints
 
 
 @dataclass(frozen=True, eq=False)
@@ -75,56 +75,13 @@ class Graph:
 
 def assemble(parts: Sequence[Dependencies], timeline: Timeline, matching: Matching) -> Graph:
     nodes = Nodes(len(timeline.ops), len(timeline.calls))
-    times, edges = _join(parts, [matching.shifts[rank] for rank in timeline.processes], nodes)
-
-    # A collective ends a transfer time after its last member arrives.
-    ops, members = timeline.ops, np.flatnonzero(matching.collective != MISSING)
-    joined = joined_at(timeline, matching)
-    hub = len(times) + matching.collective[members]
-    transfer = ops.finish[members] - joined[matching.collective[members]]
-    waits = transfer >= 0  # a sender or a broadcast's root may be done before its peers come
-    lag = edges.lag.copy()
-    lag[members[waits]] = transfer[waits]
-    cause = edges.cause[members]
-    arrivals = Edges.of(len(hub), source=members, target=hub, lag=0, link=Link.JOIN, cause=cause, op=members)
-    transfers = Edges.of(
-        len(hub),
-        source=hub,
-        target=nodes.finish(members),
-        lag=transfer,
-        link=Link.TRANSFER,
-        cause=cause,
-        op=members,
-    )
-    edges = Edges.concat([replace(edges, lag=lag), arrivals, transfers.take(waits)])
-    order, floor = _sort(edges.source, edges.target, edges.lag, np.concatenate((times, joined)))
+    times, edges = join_ranks(parts, timeline, matching, nodes)
+    order, floor = _sort(edges.source, edges.target, edges.lag, times)
     typical = Typical(
         median(np.array([part.typical.gap_ns for part in parts])),
         median(np.array([part.typical.latency_ns for part in parts])),
     )
     return Graph(nodes, edges, typical, order, floor)
-
-
-def _join(parts: Sequence[Dependencies], shifts: Sequence[int], nodes: Nodes) -> tuple[Ints, Edges]:
-    if len(parts) == 1:
-        return parts[0].times, Edges.concat([*parts[0].regular, parts[0].others])
-    times = np.empty(sum(len(part.times) for part in parts), np.int64)
-    blocks: list[list[Edges]] = [[] for _ in range(6)]
-    ops = calls = extras = 0
-    for part, shift in zip(parts, shifts, strict=True):
-        op, call = ops + np.arange(part.nodes.ops), calls + np.arange(part.nodes.calls)
-        extra = extras + np.arange(len(part.times) - part.nodes.extra)
-        node = np.concatenate(
-            (op, nodes.finish(op), nodes.call_start(call), nodes.call_end(call), nodes.extra + extra)
-        )
-        times[node] = part.times + shift
-        for block, edges in zip(blocks, (*part.regular, part.others), strict=True):
-            source, target = at(node, edges.source), node[edges.target]
-            block.append(
-                replace(edges, source=source, target=target, op=at(op, edges.op), call=at(call, edges.call))
-            )
-        ops, calls, extras = ops + len(op), calls + len(call), extras + len(extra)
-    return times, Edges.concat([edges for block in blocks for edges in block])
 
 
 @jit

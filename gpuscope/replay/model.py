@@ -3,7 +3,8 @@
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
-from gpuscope.analysis.build import build_timeline, join, shift_clocks
+from gpuscope.analysis.alignment import shift_clocks
+from gpuscope.analysis.build import build_timeline, join
 from gpuscope.analysis.cpu import cpu_lanes
 from gpuscope.analysis.health import check_job
 from gpuscope.analysis.matching import Matching, match_collectives
@@ -56,7 +57,7 @@ def model_job(
 ) -> Model:
     timeline = join([rank.timeline for rank in ranks])
     matching = match_collectives(timeline)
-    timeline = shift_clocks(timeline, matching.shifts)
+    timeline = shift_clocks(timeline, matching)
     graph = assemble([rank.dependencies for rank in ranks], timeline, matching)
     found = (*findings, *check_job(timeline, matching.clusters))
     return Model(timeline, matching, graph, rules, found, side or SideTables())
