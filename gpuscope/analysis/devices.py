@@ -9,6 +9,7 @@ from numpy.typing import ArrayLike
 from gpuscope.analysis.arrays import groups, sum_by
 from gpuscope.analysis.frames import frame
 from gpuscope.analysis.intervals import Intervals
+from gpuscope.analysis.roles import PEER_COPY
 from gpuscope.analysis.timeline import ROLES, Timeline, Work
 from gpuscope.rules import Role, Trait
 from gpuscope.trace import Ints, Mask, OpKind
@@ -76,6 +77,8 @@ def communication_kinds(timeline: Timeline, rows: Ints) -> dict[tuple[str | None
     found = defaultdict(list)
     for group in groups(timeline.ops.name[rows]):
         kernel = timeline.kernel(rows[group[0]])
+        if kernel.role is Role.COPY:  # Its name is that of local copies too.
+            kernel = PEER_COPY
         found[kernel.library, kernel.collective].append(group)
     return {kind: np.sort(np.concatenate(found[kind])) for kind in sorted(found, key=str)}
 

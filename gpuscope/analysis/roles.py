@@ -12,6 +12,7 @@ from gpuscope.trace import MISSING, Ints, Mask, OpKind
 
 _GEMMS = (Role.DENSE_GEMM, Role.EXPERT_GEMM)
 _ATTENTION_BLOCK = (Role.NORM, Role.ROPE, Role.ATTENTION)
+PEER_COPY = Kernel(Role.COMMUNICATION, "Memcpy PtoP", Trait.ONE_SIDED, "peer_copy", "copy engine")
 
 
 def declared_roles(strings: list[str], ranges: Lane, calls: HostCalls) -> Ints:
@@ -27,18 +28,22 @@ def declared_roles(strings: list[str], ranges: Lane, calls: HostCalls) -> Ints:
 
 
 def assign_roles(
-    ops: Work, strings: list[str], rules: Rules, declared: Ints
+    ops: Work, calls: HostCalls, strings: list[str], rules: Rules, declared: Ints
 ) -> tuple[Work, dict[int, Kernel]]:
     kernels = {}
     role, traits = np.zeros(len(strings), np.int8), np.zeros(len(strings), np.int32)
     for name, row in zip(*np.unique(ops.name, return_index=True), strict=True):
         if ops.kind[row] == OpKind.KERNEL:
             kernel = rules.kernel(strings[name])
+        elif strings[name].startswith(PEER_COPY.short):
+            kernel = replace(PEER_COPY, short=strings[name])
         else:
             kind = Role.GRAPH if ops.kind[row] == OpKind.GRAPH else Role.COPY
             kernel = Kernel(kind, strings[name], Trait(0), None, None)
         kernels[int(name)], role[name], traits[name] = kernel, ROLES.index(kernel.role), kernel.traits
     ops = replace(ops, role=role[ops.name], traits=traits[ops.name])
+    to_peer = _unnamed_peer_copies(ops, calls, strings)
+    ops.role[to_peer], ops.traits[to_peer] = ROLES.index(PEER_COPY.role), PEER_COPY.traits
 
     rows = ops.in_order
     line = _Line(ops.role[rows], ops.has(Trait.AUXILIARY)[rows], ops.has(Trait.BACKWARD)[rows])
@@ -49,6 +54,20 @@ def assign_roles(
     line.attach_helpers()
     said = np.where(ops.plays(Role.COMMUNICATION, Role.COPY), MISSING, at(declared, ops.launch))
     return replace(ops, role=np.where(said == MISSING, line.role[ops.order], said).astype(np.int8)), kernels
+
+
+def _unnamed_peer_copies(ops: Work, calls: HostCalls, strings: list[str]) -> Ints:
+    """Copies that only their call shows to be between GPUs.
+
+    HIP records them as DtoD. Without peer access, CUDA stages one through the host as DtoH and HtoD;
+    its DtoD stays on one GPU, whatever the call.
+    """
+    rows = np.flatnonzero(ops.kind == OpKind.COPY)
+    call = at(calls.name, ops.launch[rows])
+    staged = named(strings, ops.name[rows], "^Memcpy (DtoH|HtoD)")
+    return rows[
+        named(strings, call, r"^hipMemcpy(3D)?Peer") | (staged & named(strings, call, "Memcpy(3D)?Peer"))
+    ]
 
 
 class _Line:

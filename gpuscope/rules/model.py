@@ -15,6 +15,7 @@ COLLECTIVES = (
     "combine",
     "barrier",
     "kv_transfer",
+    "peer_copy",
     "generic",
 )
 ENGINES = ("vllm", "sglang", "trtllm", "pytorch")
@@ -60,6 +61,7 @@ class Trait(IntFlag):
     ADD = auto()  # A plain sum of two tensors.
     FUSIBLE = auto()  # Memory-bound, and simple enough to merge with its neighbours.
     EXCHANGES = auto()  # Computes, and exchanges data with peers: its duration holds waits for them.
+    ONE_SIDED = auto()  # Moves its payload with no matching op on a peer, and waits for none.
 
 
 @dataclass(frozen=True, slots=True)
