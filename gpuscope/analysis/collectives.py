@@ -109,9 +109,11 @@ def _kinds(timeline: Timeline, matching: Matching, rows: Ints, waits: Ints, rule
     own = (ops.finish - ops.begin)[rows]
     for (library, collective), group in communication_kinds(timeline, rows).items():
         mine = rows[group]
-        known = waits[mine] != MISSING
+        one_sided = ops.has(Trait.ONE_SIDED)[mine]
+        known = (waits[mine] != MISSING) | one_sided
         wait = waits[mine].clip(0)
         bus_bytes, whole = _bus_bytes(timeline, matching, mine, collective)
+        bus_bytes = np.where(ops.bytes[mine] > 0, ops.bytes[mine], bus_bytes)  # A copy records its own.
         sized = ~np.isnan(bus_bytes)
         transfer = int((own[group] - wait)[sized].sum())
         gpu = rules.gpu(timeline.device(mine[0]).name)
@@ -123,7 +125,9 @@ def _kinds(timeline: Timeline, matching: Matching, rows: Ints, waits: Ints, rule
                 "count": len(mine),
                 "wait_ns": int(wait.sum()) if known.any() else None,
                 "transfer_ns": int((own[group] - wait).sum()) if known.any() else None,
-                "verdict": _verdict(share, bool(whole.all() or ops.has(Trait.PEER_WAIT)[mine].any())),
+                "verdict": _verdict(
+                    share, bool((whole | one_sided).all() or ops.has(Trait.PEER_WAIT)[mine].any())
+                ),
                 "bus_gbps": float(bus_bytes[sized].sum() / transfer) if transfer else None,
                 # With peers out of view, some waiting is counted as transfer.
                 "bus_is_lower_bound": not whole[sized].all() if transfer else None,

@@ -105,7 +105,7 @@ def match_collectives(timeline: Timeline) -> Matching:
 def _channels(timeline: Timeline) -> dict[tuple[Hashable, ...], list[Ints]]:
     """Sequences of communication kernels, one a rank, that must come in the same order on each."""
     ops, messages = timeline.ops, timeline.messages
-    rows = np.flatnonzero(ops.plays(Role.COMMUNICATION))
+    rows = np.flatnonzero(ops.plays(Role.COMMUNICATION) & ~ops.has(Trait.ONE_SIDED))
     message = row_of(messages.op, rows)
     columns = [at(c, message) for c in (messages.group, messages.members, messages.peer, messages.collective)]
     parts: dict[tuple[Hashable, ...], dict[int, list[Ints]]] = defaultdict(lambda: defaultdict(list))

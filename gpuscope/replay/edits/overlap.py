@@ -49,6 +49,7 @@ def overlap(model: Model, exposed: Mask) -> Edit:
     held = np.where(
         (sms > 0) & (ops.blocks[transfers] > 0), held_sms(timeline, transfers) / sms, _USUAL_SM_SHARE
     )
+    held[ops.kind[transfers] == OpKind.COPY] = 0  # A copy engine takes no SMs.
     if timeline.on_cpu:
         # gloo copies with the host's cores, and a trace does not say whether any are spare.
         held = np.full(len(transfers), 0.5)

@@ -72,7 +72,7 @@ def speed_up_link(model: Model, factor: float, chosen: Mask | None = None) -> Ed
     ops = model.timeline.ops
     moves = ops.plays(Role.COMMUNICATION) & ~ops.has(Trait.PEER_WAIT)
     rows = np.flatnonzero(moves if chosen is None else moves & chosen)
-    unseen = model.matching.collective[rows] < 0
+    unseen = (model.matching.collective[rows] < 0) & ~ops.has(Trait.ONE_SIDED)[rows]
     least = collective_ns(model)
 
     def apply(costs: Costs) -> None:
