@@ -30,15 +30,33 @@ class Timing:
     wake: int = 2_000  # from the end of device work to the return of the call that waited for it
     queue_depth: int = 1_024
     jitter: float = 0.02  # every duration varies uniformly by this fraction
+    sms: int = SMS
 
 
-def run(program, timing=None, seed=0):
-    clock, meetings = Clock(), defaultdict(list)
-    devices = [Device(clock, meetings) for _ in range(program.ranks)]
+@dataclass(frozen=True)
+class Profiler:
+    """What recording one event costs the host, in nanoseconds."""
+
+    frame_ns: int = 0
+    op_ns: int = 0  # also an annotation
+    call_ns: int = 0
+    node_ns: int = 0  # of a graph, inside the call that launches it
+    inside: float = 0.5  # the share of an event's cost that falls within its own span
+
+    def edge(self, category):
+        """The cost on the outer and on the inner side of each end of a span."""
+        ns = {"python_function": self.frame_ns, "call": self.call_ns}.get(category, self.op_ns)
+        return round(ns * (1 - self.inside) / 2), round(ns * self.inside / 2)
+
+
+def run(program, timing=None, seed=0, profiler=None):
+    timing, profiler = timing or Timing(), profiler or Profiler()
+    clock, meetings, tokens = Clock(), defaultdict(list), defaultdict(Signal)
+    devices = [Device(clock, meetings, tokens, timing.sms) for _ in range(program.ranks)]
     for index, thread in enumerate(program.threads):
         # Seeded by thread, so that editing one thread leaves the others' jitter alone.
         noise = random.Random(f"{seed}/{index}")
-        host = Host(clock, devices[thread.rank], index, timing or Timing(), noise)
+        host = Host(clock, devices[thread.rank], index, timing, profiler, noise)
         clock.start(host.perform(thread.actions))
     clock.run()
     return Run([device.spans for device in devices])
@@ -47,12 +65,11 @@ def run(program, timing=None, seed=0):
 class Device:
     """One rank's GPU and driver state."""
 
-    def __init__(self, clock, meetings):
-        self.clock, self.meetings = clock, meetings
+    def __init__(self, clock, meetings, tokens, sms):
+        self.clock, self.meetings, self.tokens, self.sms = clock, meetings, tokens, sms
         self.spans = []
         self.tails = defaultdict(lambda: Signal(LONG_AGO))  # by stream: its work so far has ended
         self.events = {}
-        self.tokens = defaultdict(Signal)
         self.ids = itertools.count(1)
         self.sequence = Counter()
         self.queued, self.room = 0, Signal()
@@ -93,7 +110,9 @@ class Device:
         span.start = self.clock.now
         match span.op:
             case Kernel():
-                yield from self._compute(ns, min(span.op.grid, SMS))
+                yield from self._compute(ns, min(span.op.grid, self.sms))
+            case Collective(buffered=True):
+                yield from self._pass_through_buffer(span.op, span.sequence, ns)
             case Collective():
                 yield from self._communicate(span.op, span.sequence, ns)
             case Copy():
@@ -103,7 +122,7 @@ class Device:
 
     def _compute(self, left, wanted_sms):
         while left > 0:
-            rate = min(1, max(1, SMS - self.held_sms) / wanted_sms)
+            rate = min(1, max(1, self.sms - self.held_sms) / wanted_sms)
             began, end_or_change = self.clock.now, Signal()
             self.running.append(end_or_change)
             self.clock.fire_at(end_or_change, began + math.ceil(left / rate))
@@ -122,6 +141,15 @@ class Device:
         yield ended
         self._hold(-op.sms)
 
+    def _pass_through_buffer(self, op, sequence, ns):
+        sent = self.tokens[op.group, op.pair, sequence]
+        if op.kind == "send":
+            yield self.clock.now + ns
+            self.clock.fire(sent)
+        else:
+            yield sent
+            yield self.clock.now + ns // 4  # the copy out of the buffer
+
     def _hold(self, sms):
         self.held_sms += sms
         for signal in self.running:
@@ -131,31 +159,40 @@ class Device:
 class Host:
     """Performs one host thread's actions. Those that take time are generators."""
 
-    def __init__(self, clock, device, thread, timing, noise):
+    def __init__(self, clock, device, thread, timing, profiler, noise):
         self.clock, self.device, self.thread, self.timing, self.noise = clock, device, thread, timing, noise
+        self.profiler = profiler
         self.stack = []
         self.step_index = -1
+        self.owed = 0  # what the profiler still costs once the last call has returned
 
     def perform(self, actions):
         for name, *arguments in actions:
             yield from getattr(self, name)(*arguments) or ()
+            yield from self._pay(self.owed)
+            self.owed = 0
 
     def work(self, ns):
         yield self.clock.now + self._vary(ns)
 
     def open(self, category, name, args):
+        outer, inner = self.profiler.edge(category)
+        yield from self._pay(outer)
         self.stack.append(self._begin(category, name))
         self.stack[-1].args = args
+        yield from self._pay(inner)
 
     def close(self):
+        self.owed, inner = self.profiler.edge(self.stack[-1].category)
+        yield from self._pay(inner)
         self.stack.pop().end = self.clock.now
 
     def step(self):
         self.step_index += 1
 
     def launch(self, op, stream):
-        names = {Kernel: "cudaLaunchKernel", Copy: "cudaMemcpyAsync", Collective: "cuLaunchKernelEx"}
-        call = yield from self._call(names[type(op)], self.timing.launch_call, needs_room=True)
+        names = {Kernel: "cudaLaunchKernel", Collective: "cuLaunchKernelEx"}
+        call = yield from self._call(names.get(type(op)) or op.call, self.timing.launch_call, needs_room=True)
         self._enqueue(op, stream, call, self.timing.stream_gap)
         done = self.device.tails[stream]
         self.device.occupy_queue(done)
@@ -164,6 +201,9 @@ class Host:
 
     def graph(self, nodes):
         call = yield from self._call("cudaGraphLaunch", self.timing.graph_call, needs_room=True)
+        stretch = self.profiler.node_ns * sum(name == "launch" for name, *_ in nodes)
+        rest = stretch // 50  # in real traces the first node starts when the call is 98% over
+        yield from self._pay(stretch - rest)
         gap, last = self.timing.stream_gap, None
         for name, subject, stream in nodes:
             if name == "launch":
@@ -175,6 +215,8 @@ class Host:
                 self.device.wait(subject, stream)
         if last:
             self.device.occupy_queue(last)
+        yield from self._pay(rest)
+        call.end = self.clock.now
 
     def record(self, event, stream):
         call = yield from self._call("cudaEventRecord", self.timing.small_call)
@@ -205,11 +247,24 @@ class Host:
         yield from self.work(ns)
         call.end = self.clock.now
 
+    def query(self, name, ns):
+        yield from self._call(name, ns)
+
+    def sleep_until(self, time):
+        yield time
+
     def post(self, token):
         self.clock.fire(self.device.tokens[token])
 
-    def take(self, token):
+    def take(self, token, ns):
         yield self.device.tokens[token]
+        if ns:
+            yield self.device.tokens[token].time + self._vary(ns)
+
+    def _pay(self, ns):
+        # It draws no jitter, so a run without the profiler differs by the profiler's cost alone.
+        if ns:
+            yield self.clock.now + ns
 
     def _vary(self, ns):
         return round(ns * (1 + self.noise.uniform(-self.timing.jitter, self.timing.jitter)))
@@ -220,10 +275,13 @@ class Host:
         return span
 
     def _call(self, name, ns, needs_room=False):
+        self.owed, inner = self.profiler.edge("call")
+        yield from self._pay(self.owed)
         call = self._begin("cuda_runtime" if name.startswith("cuda") else "cuda_driver", name)
         while needs_room and self.device.queued >= self.timing.queue_depth:
             yield self.device.room
         yield from self.work(ns)
+        yield from self._pay(2 * inner)
         call.end = self.clock.now
         return call
 
@@ -242,7 +300,8 @@ class Host:
         span = Span(category, name_of(op), stream, call.id, call.within, op=op, step=self.step_index)
         span.in_graph = call.name == "cudaGraphLaunch"
         ready = self.clock.now + self._vary(self.timing.latency)
-        self.device.enqueue(span, self._vary(op.ns), ready, self._vary(gap))
+        delay = op.delay_ns if isinstance(op, Kernel) else 0
+        self.device.enqueue(span, self._vary(op.ns), ready, self._vary(gap) + delay)
 
     def _sync_record(self, kind, call, stream, event=None):
         span = Span("cuda_sync", kind, stream, call.id, call.within, call.start, call.end)

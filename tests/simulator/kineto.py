@@ -25,8 +25,18 @@ H100 = {
 }
 
 
-def write(spans, folder, *, compress=False, sync_records=False, collective_args=True, clock_offsets=None):
-    """`clock_offsets` says by how many nanoseconds each rank's clock is ahead."""
+def write(
+    spans,
+    folder,
+    *,
+    compress=False,
+    sync_records=False,
+    collective_args=True,
+    clock_offsets=None,
+    writer=None,
+    names=None,
+):
+    """`clock_offsets` says by how many nanoseconds each rank's clock is ahead. `names` are file stems."""
     Path(folder).mkdir(parents=True, exist_ok=True)
     world = tuple(range(len(spans)))
     used = {span.op.group for rank in spans for span in rank if isinstance(span.op, Collective)}
@@ -35,13 +45,16 @@ def write(spans, folder, *, compress=False, sync_records=False, collective_args=
     for rank in world:
         kept = [span for span in spans[rank] if sync_records or span.category != "cuda_sync"]
         offset = START_NS + (clock_offsets[rank] if clock_offsets else 0)
-        data = RankWriter(rank, groups, offset, collective_args).document(kept).encode()
-        paths.append(Path(folder) / f"rank{rank}.json{'.gz' if compress else ''}")
+        data = (writer or RankWriter)(rank, groups, offset, collective_args).document(kept).encode()
+        stem = names[rank] if names else f"rank{rank}"
+        paths.append(Path(folder) / f"{stem}.json{'.gz' if compress else ''}")
         paths[-1].write_bytes(gzip.compress(data, mtime=0) if compress else data)
     return paths
 
 
 class RankWriter:
+    device, versions = H100, ()
+
     def __init__(self, rank, groups, offset, collective_args):
         self.rank, self.groups, self.offset, self.collective_args = rank, groups, offset, collective_args
         self.pid = 4000 + 100 * rank
@@ -61,7 +74,8 @@ class RankWriter:
         head = {
             "schemaVersion": 1,
             "synthetic": True,
-            "deviceProperties": [{"id": device, **H100} for device in self.groups[0]],
+            "deviceProperties": [{"id": device, **self.device} for device in self.groups[0]],
+            **dict(self.versions),
             "distributedInfo": {
                 "backend": "nccl",
                 "rank": self.rank,
@@ -85,8 +99,8 @@ class RankWriter:
         annotated = {}
         for span in spans:
             on_device = span.op or span.category == "cuda_sync"
-            row = (self.rank, span.row) if on_device else (self.pid, self.pid + span.row)
-            yield self.complete(span.category, span.name, row, span.start, span.end, self.args(span))
+            row = (self.rank, stream_of(span)) if on_device else (self.pid, self.pid + span.row)
+            yield self.complete(*self.spelling(span), row, span.start, span.end, self.args(span))
             if span.id in launches:
                 yield self.flow(span, row)
             if span.op and (mark := innermost(span, "user_annotation")):
@@ -94,6 +108,9 @@ class RankWriter:
         for (mark, row), ops in annotated.items():
             start, end = ops[0].start - 1, ops[-1].end + 1
             yield self.complete("gpu_user_annotation", mark.name, row, start, end, {"External id": mark.id})
+
+    def spelling(self, span):
+        return span.category, span.name
 
     def complete(self, category, name, row, start, end, args):
         return (
@@ -119,7 +136,7 @@ class RankWriter:
         owner = innermost(span, "cpu_op")
         args = {"External id": owner.id} if owner else {}
         if span.op or span.category == "cuda_sync":
-            args |= {"device": self.rank, "context": 1, "stream": span.row}
+            args |= {"device": self.rank, "context": 1, "stream": stream_of(span)}
         args |= {"correlation": span.id, **span.args}
         match span.op:
             case Kernel():
@@ -170,6 +187,10 @@ def launch_args(kernel):
         "block": [kernel.block, 1, 1],
         "est. achieved occupancy %": round(100 * resident * kernel.block / 2048),
     }
+
+
+def stream_of(span):
+    return span.row if span.reported_stream is None else span.reported_stream
 
 
 def innermost(span, category):

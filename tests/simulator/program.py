@@ -15,6 +15,7 @@ class Kernel:
     block: int = 256
     registers: int = 32
     shared_memory: int = 0
+    delay_ns: int = 0  # its stream rests this much longer before it, for no recorded reason
 
 
 @dataclass(frozen=True)
@@ -23,6 +24,7 @@ class Copy:
     bytes: int = 4096
     direction: str = "HtoD"
     pageable: bool = False  # the call then returns only when the copy has ended
+    call: str = "cudaMemcpyAsync"
 
 
 @dataclass(frozen=True)
@@ -36,6 +38,7 @@ class Collective:
     dtype: str = "BFloat16"
     sms: int = 0  # taken from the kernels beside it, also while it waits for peers
     pair: tuple[int, int] | None = None  # source and destination, for send and recv
+    buffered: bool = False  # the send then ends without waiting for its recv
 
 
 class Thread:
@@ -115,14 +118,22 @@ class Thread:
         """cudaFree drains the device, and then takes `ns`."""
         self._do("free", ns)
 
-    def post(self):
-        """Return a token that another thread can `take`, as through a queue."""
-        token = object()
+    def query(self, name, ns):
+        """An API call that neither launches nor waits."""
+        self._host_only("query", name, ns)
+
+    def sleep_until(self, time):
+        self._do("sleep_until", time)
+
+    def post(self, token=None):
+        """Return a token that any thread of any rank can `take`, as through a queue. It leaves no record."""
+        token = object() if token is None else token
         self._do("post", token)
         return token
 
-    def take(self, token):
-        self._do("take", token)
+    def take(self, token, ns=0):
+        """The token arrives `ns` after it was posted."""
+        self._do("take", token, ns)
 
     def _do(self, *action):
         if self._captured is not None:

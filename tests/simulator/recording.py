@@ -22,6 +22,7 @@ class Span:
     step: int = -1
     sequence: int = 0
     in_graph: bool = False
+    reported_stream: int | None = None  # where the trace shows it, if not where it ran
 
 
 @dataclass(frozen=True)
