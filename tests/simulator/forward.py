@@ -69,7 +69,7 @@ class Forward:
             ns *= loop.skew
         ns = round((machine.shortest_ns + ns) * loop.scale.get(role, 1))
         symbol = {"attention": "prefill" if batch.phase == "prefill" else "decode"}.get(role, role)
-        grid = machine.timing.sms if role.endswith(("gemm", "attention")) else max(1, batch.tokens)
+        grid = 8 * machine.timing.sms if role.endswith(("gemm", "attention")) else max(1, batch.tokens)
         return role, name, Kernel(machine.kernels[symbol], ns, grid, **options)
 
     def collective(self, batch, data_parallel_kind):
