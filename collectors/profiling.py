@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Self
 from gpuscope.collectors import marks
 from gpuscope.collectors._folder import Share
 from gpuscope.collectors._window import Window
-from gpuscope.errors import InputError, missing_extra
+from gpuscope.errors import InputError, missing_extra, refuse_empty
 
 if TYPE_CHECKING:
     from gpuscope.collectors._session import Saved
@@ -43,6 +43,7 @@ class profile:
         shapes: bool = Window.shapes,
         nvml: bool = Window.nvml,
     ) -> None:
+        refuse_empty(folder=folder)
         self.folder = Path(folder).expanduser()
         self._window = Window(steps, warmup, seconds, stacks, shapes, nvml)
         self._share: Share | None = None

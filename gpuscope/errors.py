@@ -15,6 +15,16 @@ class InputError(Exception):
         return f"{self.source}: {self.cause}. {self.remedy}"
 
 
+def refuse_empty(**arguments: object) -> None:
+    """An unset variable gives an empty path, which pathlib would take for the current folder."""
+    for name, given in arguments.items():
+        if any(
+            isinstance(each, str) and not each
+            for each in (given if isinstance(given, list | tuple) else [given])
+        ):
+            raise InputError(name, "the path is empty", "Check that the variable which holds it is set.")
+
+
 def missing_extra(source: str, package: str, extra: str) -> InputError:
     """gpuscope is not on PyPI, so the command names the clone and not the package."""
     return InputError(

@@ -4,8 +4,10 @@ import gc
 import io
 import logging
 import sys
+from typing import Any, get_type_hints
 
 import typer
+from typer.core import TyperCommand
 
 from gpuscope.cli.analyze import analyze
 from gpuscope.cli.dashboard import dashboard
@@ -20,7 +22,19 @@ from gpuscope.cli.record import record
 from gpuscope.cli.report import report
 from gpuscope.cli.whatif import whatif
 from gpuscope.cli.workload import workload
-from gpuscope.errors import InputError
+from gpuscope.errors import InputError, refuse_empty
+
+
+class _Command(TyperCommand):
+    def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
+        """Looks at every path while it is still text."""
+        typed, hints = self.make_parser(ctx).parse_args(list(args))[0], get_type_hints(self.callback)
+        for each in self.params:
+            if each.name and "Path" in str(hints[each.name]):
+                flag = max(each.opts, key=len)
+                refuse_empty(**{flag if flag.startswith("-") else flag.upper(): typed.get(each.name)})
+        return super().parse_args(ctx, args)
+
 
 app = typer.Typer(
     help="Find where a GPU serving step's time goes, what to change, and what that will gain.",
@@ -33,7 +47,7 @@ for command in (
     *(analyze, whatif, diff, plan, dashboard, report, export),
     *(record, doctor, interference, demo, workload, kernels),
 ):
-    app.command()(command)
+    app.command(cls=_Command)(command)
 
 
 def _print_version(asked: bool) -> None:

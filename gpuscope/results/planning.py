@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from gpuscope.errors import InputError
+from gpuscope.errors import InputError, refuse_empty
 from gpuscope.readers.benchmarks import MOST_CLIENTS, MOST_TOKENS
 from gpuscope.results import planning_inputs as inputs
 from gpuscope.results.loading import Paths, recorded
@@ -82,6 +82,7 @@ def plan(
     _check(1, 2**50, True, kv_tokens=kv_tokens)
     _check(0, 2**50, True, seed=seed)
     files = [benchmarks] if isinstance(benchmarks, str | PathLike) else list(benchmarks)
+    refuse_empty(benchmarks=files, config=config, interference=interference, arrivals=arrivals, rules=rules)
     if layout not in (None, *KINDS):
         raise InputError(f"--layout {layout}", "there is no such layout", f"Use {', '.join(KINDS)}.")
     if source is not None and files:
