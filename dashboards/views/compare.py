@@ -13,7 +13,7 @@ from gpuscope.dashboards.tables import download, table
 from gpuscope.dashboards.views import overview, runs
 from gpuscope.dashboards.views.context import Context
 from gpuscope.errors import InputError
-from gpuscope.render.comparison import subject, verdict
+from gpuscope.render.comparison import caveats, subject, verdict
 from gpuscope.results.comparison import Comparison, diff
 from gpuscope.results.lanes import Track
 from gpuscope.results.recording import Recording
@@ -85,17 +85,13 @@ def summary(
             table(kernels, {"name": "Kernel", **_CHANGES}, change_ns=_signed),
             tools=download(kernels, "kernel-changes"),
         )
-    environment, health = comparison.environment, comparison.health
+    environment, health = comparison.environment, caveats(comparison.health)
     differences = table(environment, {"key": "Setting", "before": "Before", "after": "After"}, 30)
-    # A doubt that both sides share biases neither.
-    health = health[health.groupby("code")["side"].transform("nunique") == 1]
     yield columns(
         card("Differences in environment", differences, tools=download(environment, "environment"))
         if len(environment)
         else None,
-        overview.health(health.assign(message="Only " + health["side"] + ": " + health["message"]), 1)
-        if len(health)
-        else None,
+        overview.health(health, 1),
     )
 
 

@@ -10,7 +10,8 @@ import typer
 from gpuscope.cli.common import AsJson, NoCache, Rules, Scheduler, Window, WindowChoice, print_json, read
 from gpuscope.errors import InputError
 
-_FAIL_OVER = "Exit with 1 if a phase's step is slower by more than this, as in 5%, and beyond the noise."
+_FAIL_OVER = "Exit with 1 if a phase's step is slower by more than this, as in 5%; with 2 if it cannot tell."
+_EXIT_CODES = {"pass": 0, "fail": 1, "unknown": 2}
 
 
 def diff(
@@ -29,16 +30,19 @@ def diff(
     limit = None if fail_over is None else _share(fail_over)
     recordings = [read([path], rules, no_cache, scheduler) for path in (before, after)]
     comparison = gpuscope.diff(recordings[0], recordings[1], window=window.value)
-    if as_json:
-        print_json(comparison.to_dict())
-    else:
-        from gpuscope.render.comparison import report
-        from gpuscope.render.terminal import show
+    gate = None if limit is None else comparison._gate(limit)
 
-        show(report(comparison))
-    if limit is not None and (slower := comparison.slower_by(limit)):
-        print(f"gpuscope: slower by more than {fail_over}: {', '.join(slower)}", file=sys.stderr)
-        raise typer.Exit(1)
+    from gpuscope.render.comparison import outcome, report
+    from gpuscope.render.data import plain
+    from gpuscope.render.terminal import printable, show
+
+    if as_json:
+        print_json(comparison.to_dict() | ({"gate": plain(gate)} if gate else {}))
+    else:
+        show(report(comparison, gate))
+    if gate and (code := _EXIT_CODES[gate.outcome]):
+        print(f"gpuscope: {printable(outcome(gate))}", file=sys.stderr)
+        raise typer.Exit(code)
 
 
 def _share(option: str) -> float:

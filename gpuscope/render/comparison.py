@@ -13,29 +13,43 @@ from gpuscope.units import duration, percent, step_name
 
 if TYPE_CHECKING:
     from gpuscope.results.comparison import Comparison
+    from gpuscope.results.gate import Gate
 
 
-def report(comparison: "Comparison") -> Iterator[RenderableType]:
+def report(comparison: "Comparison", gate: "Gate | None" = None) -> Iterator[RenderableType]:
     phases = comparison.phases.to_dict("records")
+    if gate:
+        yield text(label(comparison.synthetic, comparison.on_cpu) + outcome(gate), "bold")
     for phase in phases:
         yield text(label(comparison.synthetic, comparison.on_cpu) + verdict(phase), "bold")
-    for phase in phases:
+    for phase in (each for each in phases if pd.notna(each["change_ns"])):
         for title, changes in (
             ("Critical path by cause", comparison.causes),
             ("Running time by role", comparison.roles),
             ("Running time by kernel", comparison.kernels),
         ):
             mine = changes[changes["phase"] == phase["phase"]]
-            mine = mine[mine["change_ns"].abs() > 0.001 * phase["before_ns"]] if len(mine) else mine
+            mine = mine[mine["change_ns"].abs() > 0.001 * phase["before_ns"]]
             columns = "name before_ns after_ns change_ns noise_ns"
             yield from frame_table(f"{title}, in {subject(phase).lower()}", mine, columns, 8)
     yield from frame_table("Differences in environment", comparison.environment, "key before after", 30)
-    if len(health := comparison.health):
-        # A doubt that both sides share biases neither.
-        one_sided = health[health.groupby("code")["side"].transform("nunique") == 1]
-        yield from doubts(
-            one_sided.assign(message="Only " + one_sided["side"] + ": " + one_sided["message"]), 1
-        )
+    yield from doubts(caveats(comparison.health), 1)
+
+
+def caveats(health: pd.DataFrame) -> pd.DataFrame:
+    """The findings about the pair, and those of one side alone. A doubt that both share biases neither."""
+    shown = health[health.groupby("code")["side"].transform("nunique") == 1]
+    sides = [f"Only {side}: " * (side != "both") for side in shown["side"]]
+    return shown.assign(message=[side + words for side, words in zip(sides, shown["message"], strict=True)])
+
+
+def outcome(gate: "Gate") -> str:
+    name = f"the {100 * gate.limit:g}% gate"
+    return {
+        "pass": f"Passes {name}.",
+        "fail": f"Fails {name}: {gate.reason}.",
+        "unknown": f"Cannot tell, and so does not pass {name}: {gate.reason}. {gate.remedy}",
+    }[gate.outcome]
 
 
 def subject(phase: Mapping[Hashable, Any]) -> str:
@@ -44,18 +58,34 @@ def subject(phase: Mapping[Hashable, Any]) -> str:
 
 def verdict(phase: Mapping[Hashable, Any]) -> str:
     name, before, after, noise = subject(phase), phase["before_ns"], phase["after_ns"], phase["noise_ns"]
-    if pd.isna(before) or pd.isna(after):
-        return f"{name} occurs only {'after' if pd.isna(before) else 'before'}."
-    share = abs(after - before) / max(before, 1)
-    if after == before or (pd.notna(noise) and abs(after - before) <= noise):
-        change = "no change beyond the noise"
+    if pd.isna(phase["before_steps"]) or pd.isna(phase["after_steps"]):
+        return f"{name} occurs only {'after' if pd.isna(phase['before_steps']) else 'before'}."
+    if pd.isna(phase["verdict"]):
+        return f"{name} has no time {'before' if pd.isna(before) else 'after'}, so it cannot be compared."
+    words = f"{name}: {duration(before)} -> {duration(after)}, {_change(phase)}"
+    if pd.notna(noise):
+        words += f" (noise {duration(noise)})."
     else:
-        change = f"{percent(share)} slower" if after > before else f"{before / max(after, 1):.2f}x as fast"
-    words = f"{name}: {duration(before)} -> {duration(after)}, {change}"
-    words += f" (noise {duration(noise)})." if pd.notna(noise) else " (too few steps to know the noise)."
+        words += " (too few steps to know the noise)." if pd.notna(phase["mean_change"]) else "."
     if pd.notna(phase["before_tokens"]) and pd.notna(phase["after_tokens"]):
         differ = phase["before_tokens"] != phase["after_tokens"]
         words += (
             f" The batches differ: {phase['before_tokens']:,} and {phase['after_tokens']:,} tokens." * differ
         )
     return words
+
+
+def _change(phase: Mapping[Hashable, Any]) -> str:
+    found, mean, share = phase["verdict"], phase["mean_change"], phase["change_ns"] / phase["before_ns"]
+    if found == "same":
+        return "no change beyond the noise"
+    if found == "unknown":
+        return "which shows no change for certain"
+    # Where some steps changed far more than the median one, it alone would mislead.
+    if pd.isna(mean) or abs(mean - share) <= max(0.02, abs(share) / 4):
+        return _factor(share)
+    return f"{_factor(mean)} on average, and {_factor(share)} in the median"
+
+
+def _factor(share: float) -> str:
+    return f"{percent(share)} slower" if share > 0 else f"{1 / max(1 + share, 1e-9):.2f}x as fast"

@@ -1,6 +1,7 @@
 """The measured change between two recordings."""
 
 import math
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from functools import cache, partial
 from typing import Any
@@ -11,17 +12,18 @@ import pandas as pd
 from gpuscope.analysis.arrays import median
 from gpuscope.analysis.frames import frame, texts
 from gpuscope.analysis.intervals import Intervals
+from gpuscope.analysis.slowdown import FEWEST_STEPS, MAD, MEDIAN_ERROR, Slowdown, StepTimes
 from gpuscope.analysis.timeline import ROLES, Phase, Timeline
 from gpuscope.errors import InputError
 from gpuscope.replay.edges import CAUSES
 from gpuscope.replay.path import Path, critical_path
+from gpuscope.results.gate import Gate, Outcome, PhaseChange, judge
 from gpuscope.results.loading import Paths, recorded
-from gpuscope.results.recording import Recording
-from gpuscope.trace import MISSING, Ints
+from gpuscope.results.recording import Recording, health_frame
+from gpuscope.trace import MISSING, Finding, Ints
+from gpuscope.units import percent
 
-# From the median absolute deviation to a standard deviation, and from a mean's error to a median's.
-_MEDIAN_ERROR = 1.4826 * 1.253
-_FEWEST_STEPS = 3
+_NOTABLE = 0.05
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -29,7 +31,8 @@ class Comparison:
     """What `gpuscope.diff` returns. All figures are for one step, and each phase has its own rows.
 
     `causes` is time on the critical path; `roles` and `kernels` are running time on one rank.
-    `noise_ns` is two standard errors of the change, and null without three steps of one size.
+    `noise_ns` is how far chance moves a change, and null without three steps of one size.
+    In `health`, the `side` of a finding about the pair is "both".
     """
 
     phases: pd.DataFrame
@@ -40,12 +43,17 @@ class Comparison:
     health: pd.DataFrame
     synthetic: bool
     on_cpu: bool
+    _changes: tuple[PhaseChange, ...] = ()
 
     def slower_by(self, share: float) -> list[str]:
-        """The phases whose step grew by more than this share, and by more than the noise."""
-        phases = self.phases.dropna(subset=["change_ns"])
-        least = np.maximum(share * phases["before_ns"], phases["noise_ns"].fillna(0))
-        return list(phases["phase"][phases["change_ns"] > least])
+        """The phases that `--fail-over` would fail. Raises InputError where it could not tell."""
+        gate = self._gate(share)
+        if gate.outcome is Outcome.UNKNOWN:
+            raise InputError("gpuscope.diff", f"it cannot tell, as {gate.reason}", gate.remedy or "")
+        return gate.phases
+
+    def _gate(self, share: float) -> Gate:
+        return judge(self._changes, share)
 
     def to_dict(self) -> dict[str, Any]:
         """What `--json` prints."""
@@ -74,6 +82,7 @@ class _Side:
     causes: pd.DataFrame
     roles: pd.DataFrame
     kernels: pd.DataFrame
+    marked_steps: int = 0  # within the one row of a whole trace
 
 
 def diff(before: Paths | Recording, after: Paths | Recording, *, window: str = "steps") -> Comparison:
@@ -82,11 +91,16 @@ def diff(before: Paths | Recording, after: Paths | Recording, *, window: str = "
     old, new = (_sides(recording, window) for recording in recordings)
     if len(old) == len(new) == 1 and Phase.UNKNOWN in (*old, *new):  # only one side has the engine's marks
         new = dict(zip(old, new.values(), strict=True))
-    if not (shared := [phase for phase in old if phase in new]):
-        cause = f"it has {', '.join(new)} steps, and the other recording has {', '.join(old)}"
+    if not old.keys() & new.keys():
+        cause = (
+            f"no phase compares: it has {', '.join(new)} steps, and the other recording has {', '.join(old)}"
+        )
         raise InputError(
             recordings[1].source, cause, "Compare recordings of the same phase, or use --window all."
         )
+
+    judged = tuple(_judged(phase, old.get(phase), new.get(phase)) for phase in old | new)
+    shared = [each.phase for each in judged if each.slowdown]
 
     def changes(part: str) -> pd.DataFrame:
         records = [
@@ -100,11 +114,12 @@ def diff(before: Paths | Recording, after: Paths | Recording, *, window: str = "
     first, second = (recording.environment for recording in recordings)
     differences = [{"key": k, "before": first.get(k), "after": second.get(k)} for k in sorted(first | second)]
     health = [
-        recording.health.assign(side=side)
-        for recording, side in zip(recordings, ("before", "after"), strict=True)
+        health_frame([(None, each) for each in _caveats(recordings, judged)]).assign(side="both"),
+        recordings[0].health.assign(side="before"),
+        recordings[1].health.assign(side="after"),
     ]
     return Comparison(
-        frame([_phase(phase, old.get(phase), new.get(phase)) for phase in old | new], _PHASE_COLUMNS),
+        frame([_phase(each, old.get(each.phase), new.get(each.phase)) for each in judged], _PHASE_COLUMNS),
         changes("causes"),
         changes("roles"),
         changes("kernels"),
@@ -112,22 +127,75 @@ def diff(before: Paths | Recording, after: Paths | Recording, *, window: str = "
         pd.concat(health, ignore_index=True),
         any(recording.synthetic for recording in recordings),
         any(recording.on_cpu for recording in recordings),
+        judged,
     )
 
 
+def _caveats(recordings: tuple[Recording, Recording], changes: tuple[PhaseChange, ...]) -> Iterator[Finding]:
+    """Findings about the pair, and not about either recording."""
+    if recordings[0].on_cpu != recordings[1].on_cpu:
+        message = "Only one side holds GPU work. The other's steps are timed by its CPU ops."
+        yield Finding("different_devices", message, "Record both with ProfilerActivity.CUDA.")
+    for change in changes:
+        if (slowdown := change.slowdown) is None or slowdown.at_most:
+            reason, remedy = change.obstacle
+            counts = "only where it is slower or not at any size" if slowdown else "for nothing"
+            message = f"{reason.capitalize()}, so in a gate it counts {counts}."
+            yield Finding("different_sizes" if slowdown else "uncompared_phase", message, remedy)
+        elif slowdown.alike and slowdown.alike.left_out > _NOTABLE:
+            message = (
+                f"After the change, {change.subject} stalled once, which would add "
+                f"{percent(slowdown.alike.left_out)} to the mean. One step sets no verdict."
+            )
+            yield Finding("lone_stall", message, "Record more steps to see whether it recurs.")
+
+
+def _judged(phase: str, old: _Side | None, new: _Side | None) -> PhaseChange:
+    steps = len(old.step) if old else 0, len(new.step) if new else 0
+    times = _times(old, new) if old and new else None
+    return PhaseChange(phase, steps, Slowdown.of(*times) if times else None)
+
+
+def _times(old: _Side, new: _Side) -> tuple[StepTimes, StepTimes] | None:
+    """None if most of a side's steps have no time. Sizes count only if both sides give them."""
+    found = []
+    for side in (old, new):
+        ns, tokens = side.step["step"].to_numpy(float), side.step.index.to_numpy(np.int64)
+        if not np.median(ns) > 0:
+            return None
+        sizes = np.full(len(ns), side.marked_steps) if side.marked_steps else tokens
+        found.append(StepTimes(ns[ns > 0], sizes[ns > 0]))
+    sized = all((each.size > 0).any() for each in found)
+    before, after = (replace(each, size=(each.size * sized).clip(1)) for each in found)
+    return before, after
+
+
 _PHASE_COLUMNS = (
-    "phase before_steps after_steps before_tokens after_tokens before_ns after_ns change_ns noise_ns"
+    "phase before_steps after_steps before_tokens after_tokens before_ns after_ns change_ns noise_ns "
+    "mean_change verdict"
 )
 
 
-def _phase(phase: str, old: _Side | None, new: _Side | None) -> dict[str, Any]:
-    record: dict[str, Any] = dict.fromkeys(_PHASE_COLUMNS.split()) | {"phase": phase}
+def _phase(change: PhaseChange, old: _Side | None, new: _Side | None) -> dict[str, Any]:
+    record: dict[str, Any] = dict.fromkeys(_PHASE_COLUMNS.split()) | {"phase": change.phase}
     for name, side in (("before", old), ("after", new)):
         if side:
-            step_ns = median(side.step["step"].to_numpy())
+            step_ns = median(side.step["step"].to_numpy()) or None
             record |= {f"{name}_steps": len(side.step), f"{name}_tokens": side.tokens, f"{name}_ns": step_ns}
-    if old and new:
-        record |= _changes(old.step, new.step)[0]
+    if not (old and new and change.slowdown and (times := _times(old, new))):
+        return record
+    record |= _changes(old.step, new.step)[0] | {"noise_ns": None}
+    slowdown, speedup = change.slowdown, Slowdown.of(times[1], times[0])
+    slower, faster = slowdown.proof(0), speedup.proof(0)
+    # The noise is that of the quicker side, which is the baseline in either direction.
+    growth, base = (speedup.alike, "after_ns") if faster and not slower else (slowdown.alike, "before_ns")
+    if growth and growth.median_noise is not None:
+        record["noise_ns"] = round(growth.median_noise * record[base])
+    record["mean_change"] = slowdown.alike.mean if slowdown.alike else None
+    unsure = slowdown.at_most or slowdown.open(0) or speedup.open(0)
+    record["verdict"] = "slower" if slower else "faster" if faster else "unknown" if unsure else "same"
+    if slower and faster:  # the median went one way, and the mean the other
+        record["verdict"] = "mixed"
     return record
 
 
@@ -138,15 +206,15 @@ def _changes(before: pd.DataFrame, after: pd.DataFrame) -> list[dict[str, Any]]:
     # Steps are compared with those of the same size, since differences between sizes are no noise.
     counts = [side.index.value_counts() for side in sides]
     weights = pd.concat(counts, axis=1, join="inner").min(axis=1)
-    if weights.sum() < min(_FEWEST_STEPS, *map(len, sides)):
+    if weights.sum() < min(FEWEST_STEPS, *map(len, sides)):
         sides, weights = [side.set_axis([0] * len(side)) for side in sides], pd.Series([1])
     levels, errors = [], []
     for side in (side[side.index.isin(weights.index)] for side in sides):
         by_size = side.groupby(level=0)
         levels.append(weights @ by_size.median().loc[weights.index] / weights.sum())
-        enough = by_size.transform("size").to_numpy() >= _FEWEST_STEPS
+        enough = by_size.transform("size").to_numpy() >= FEWEST_STEPS
         deviation = (side - by_size.transform("median"))[enough].abs().median()
-        errors.append(_MEDIAN_ERROR * deviation / math.sqrt(len(side)))
+        errors.append(MEDIAN_ERROR / MAD * deviation / math.sqrt(len(side)))
     return [
         {
             "name": name,
@@ -168,7 +236,8 @@ def _sides(recording: Recording, window: str) -> dict[str, _Side]:
         path = critical_path(graph, graph.recorded, chosen)
         side = _side(chosen.timeline, path, chosen.stretches(ops.begin, ops.finish), ops.rank)
         roles, kernels = (table.mean().to_frame().T for table in (side.roles, side.kernels))
-        return {"all": replace(side, roles=roles, kernels=kernels)}
+        marked = int(((steps.rank == chosen.lead) & (steps.mark != MISSING)).sum())
+        return {"all": replace(side, roles=roles, kernels=kernels, marked_steps=marked)}
     sides, paths = {}, cache(partial(critical_path, graph, graph.recorded))
     for phase, own in chosen.by_phase.items():
         mine = steps.take(own.steps[own.phases[phase]])
