@@ -2,10 +2,8 @@
 
 import base64
 import hashlib
-import tempfile
 from html import escape
 from os import PathLike
-from pathlib import Path
 
 from plotly.offline import get_plotlyjs
 
@@ -14,31 +12,20 @@ from gpuscope.dashboards.library import Run
 from gpuscope.dashboards.markup import as_html, asset
 from gpuscope.dashboards.views import VIEWS, draw, masthead
 from gpuscope.dashboards.views.context import Context
-from gpuscope.errors import InputError
+from gpuscope.render.output import check_output, drafted
 from gpuscope.results.analysis import Analysis
 
 _SCRIPTS = ("page.js", "painter.js", "scene.js")
 
 
 def write_report(analysis: Analysis, path: str | PathLike[str]) -> None:
-    write_run(Run.of(analysis), Path(path))
+    write_run(Run.of(analysis), path)
 
 
-def write_run(run: Run, path: Path) -> None:
-    processes = run.analysis.recording._model.timeline.processes.values() if run.analysis else ()
-    sources = [*run.paths, *(Path(process.source) for process in processes)]
-    if path.exists() and any(each.exists() and path.samefile(each) for each in sources):
-        raise InputError(path, "it is one of the traces being read", "Choose another name for -o.")
-    page = _page(run).encode(errors="replace")
-    try:
-        # A failure halfway must leave an earlier report as it was.
-        with tempfile.TemporaryDirectory(dir=path.parent) as folder:
-            draft = Path(folder, "report")
-            draft.write_bytes(page)
-            draft.replace(path)
-    except OSError as error:
-        remedy = "Choose a file in a folder that exists and can be written."
-        raise InputError(path, f"it cannot be written ({error.strerror})", remedy) from None
+def write_run(run: Run, path: str | PathLike[str]) -> None:
+    read = run.analysis.recording._inputs if run.analysis else ()
+    with drafted(check_output(path, [*run.paths, *read])) as draft:
+        draft.write_bytes(_page(run).encode(errors="replace"))
 
 
 def _page(run: Run) -> str:

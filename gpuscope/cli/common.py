@@ -37,8 +37,7 @@ Scheduler = Annotated[
 def read(
     paths: Sequence[Path], rules: Sequence[Path] | None, no_cache: bool, scheduler: str | None
 ) -> "Recording":
-    # No large matrices are multiplied, and OpenBLAS's idle threads spin when NumPy is imported.
-    os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
+    _one_blas_thread()
     from gpuscope.results.loading import load
 
     _keep_freed_memory()
@@ -58,6 +57,19 @@ def read(
             scheduler=scheduler,
             progress=lambda done, total: bar.update(task, completed=done, total=total),
         )
+
+
+def refuse_to_overwrite(output: Path, paths: Sequence[Path], rules: Sequence[Path] | None) -> None:
+    """Before the reading, which can take minutes."""
+    _one_blas_thread()
+    from gpuscope.render.output import check_output
+
+    check_output(output, [*paths, *(rules or ())])
+
+
+def _one_blas_thread() -> None:
+    """No large matrices are multiplied, and OpenBLAS's idle threads spin when NumPy is imported."""
+    os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
 
 
 def _keep_freed_memory() -> None:

@@ -6,7 +6,16 @@ from typing import Annotated
 
 import typer
 
-from gpuscope.cli.common import NoCache, Paths, Rules, Scheduler, Window, WindowChoice, read
+from gpuscope.cli.common import (
+    NoCache,
+    Paths,
+    Rules,
+    Scheduler,
+    Window,
+    WindowChoice,
+    read,
+    refuse_to_overwrite,
+)
 
 
 def export(
@@ -20,5 +29,6 @@ def export(
     """Write all ranks and the critical path for Perfetto."""
     import gpuscope
 
+    refuse_to_overwrite(output, paths, rules)
     gpuscope.export(read(paths, rules, no_cache, scheduler), output, window=window.value)
     print(f"Wrote {output}. Open it at ui.perfetto.dev.", file=sys.stderr)

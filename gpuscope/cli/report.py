@@ -6,7 +6,16 @@ from typing import Annotated
 
 import typer
 
-from gpuscope.cli.common import NoCache, Paths, Rules, Scheduler, Window, WindowChoice, read
+from gpuscope.cli.common import (
+    NoCache,
+    Paths,
+    Rules,
+    Scheduler,
+    Window,
+    WindowChoice,
+    read,
+    refuse_to_overwrite,
+)
 
 
 def report(
@@ -22,6 +31,7 @@ def report(
     from gpuscope.dashboards.report import write_run
     from gpuscope.render.terminal import printable
 
+    refuse_to_overwrite(output, paths, rules)
     run = Run(name_of(paths), paths).read(lambda each: read(each, rules, no_cache, scheduler), window.value)
     write_run(run, output)
     print(f"Wrote {printable(str(output))}.", file=sys.stderr)

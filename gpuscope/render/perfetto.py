@@ -2,10 +2,8 @@
 
 import gzip
 import json
-import tempfile
 from collections.abc import Iterator
 from os import PathLike
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -14,8 +12,8 @@ import pandas as pd
 from gpuscope.analysis.arrays import at, codes, marked
 from gpuscope.analysis.frames import nullable, texts
 from gpuscope.analysis.timeline import PHASES, HostCalls, Lane, Timeline
-from gpuscope.errors import InputError
 from gpuscope.render.health import label
+from gpuscope.render.output import check_output, drafted
 from gpuscope.replay.edges import CAUSES
 from gpuscope.replay.path import critical_path
 from gpuscope.results.loading import Paths, recorded
@@ -29,23 +27,16 @@ _PATH_PID, _STEPS_TID, _FIRST_STREAM, _FIRST_THREAD = 1, 1, 10, 10_000
 
 def export(source: Paths | Recording, output: str | PathLike[str], *, window: str = "steps") -> None:
     """Write a file that ui.perfetto.dev opens. A name that ends in .gz is compressed."""
-    recording, output = recorded(source), Path(output)
-    sources = [Path(process.source) for process in recording._model.timeline.processes.values()]
-    if output.exists() and any(each.exists() and output.samefile(each) for each in sources):
-        raise InputError(output, "it is one of the traces being read", "Choose another name for -o.")
-    try:
-        # A failure halfway must leave an earlier export as it was.
-        with tempfile.TemporaryDirectory(dir=output.parent) as folder:
-            draft = Path(folder, output.name)
-            with gzip.open(draft, "wt", 3) if output.suffix == ".gz" else draft.open("w") as file:
-                file.write(f'{{"synthetic": {json.dumps(recording.synthetic)}, "traceEvents": [\n')
-                for place, part in enumerate(_events(recording, window)):
-                    file.write(",\n" * bool(place) + part)
-                file.write("\n]}\n")
-            draft.replace(output)
-    except OSError as error:
-        remedy = "Choose a file in a folder that exists and can be written."
-        raise InputError(output, f"it cannot be written ({error.strerror})", remedy) from None
+    recording = recorded(source)
+    output = check_output(output, recording._inputs)
+    with (
+        drafted(output) as draft,
+        gzip.open(draft, "wt", 3) if output.suffix == ".gz" else draft.open("w") as file,
+    ):
+        file.write(f'{{"synthetic": {json.dumps(recording.synthetic)}, "traceEvents": [\n')
+        for place, part in enumerate(_events(recording, window)):
+            file.write(",\n" * bool(place) + part)
+        file.write("\n]}\n")
 
 
 def _events(recording: Recording, window: str) -> Iterator[str]:

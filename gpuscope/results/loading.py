@@ -4,10 +4,11 @@ from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from importlib import import_module
 from os import PathLike
+from pathlib import Path
 from typing import TYPE_CHECKING
 
 from gpuscope import readers
-from gpuscope.errors import InputError
+from gpuscope.errors import InputError, refuse_empty
 from gpuscope.readers.notes import read_notes
 from gpuscope.readers.side import read_side_tables
 from gpuscope.rules import load_rules
@@ -32,7 +33,9 @@ def load(
     `rules` are TOML files that extend the built-in ones. `scheduler` is the address of a Dask
     cluster that can see the files. `progress` is told how many files are done, and of how many.
     """
-    sources, ruleset = _listed(paths), load_rules(_listed(rules))
+    sources, rules = _listed(paths), _listed(rules)
+    refuse_empty(paths=sources, rules=rules)
+    ruleset = load_rules(rules)
     if not sources:
         raise InputError("gpuscope.load", "no path was given", "Pass a trace file or a folder of ranks.")
     side, damaged = read_side_tables(sources)
@@ -61,7 +64,11 @@ def load(
 
     notes, doubts = read_notes(sources)
     model = model_job(ranks, ruleset, [*findings, *doubts, *damaged], side)
-    return Recording(", ".join(map(str, sources)), model, notes)
+    inputs = (
+        *(Path(each.timeline.processes[rank].source) for each in ranks for rank in each.timeline.processes),
+        *map(Path, rules),
+    )
+    return Recording(", ".join(map(str, sources)), model, notes, inputs)
 
 
 def recorded(source: "Paths | Recording") -> "Recording":

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass, field
 from functools import cached_property
+from pathlib import Path
 
 import numpy as np
 import pandas as pd
@@ -23,6 +24,7 @@ class Recording:
     source: str
     _model: Model
     _notes: dict[str, str] = field(default_factory=dict)  # from the run folder's run.json
+    _inputs: tuple[Path, ...] = ()  # the traces and rule files, which no output may replace
 
     def __repr__(self) -> str:
         return (
