@@ -34,7 +34,7 @@ def build_timeline(trace: Trace, rules: Rules) -> Timeline:
     calls, operators, frames, ranges = describe_host(trace, calls, rank)
     declared = declared_roles(trace.strings, ranges, calls)
     ops, kernels = assign_roles(split_idle_time(ops, calls), calls, trace.strings, rules, declared)
-    ops, calls, steps = find_steps(ops, calls, find_marks(trace.strings, ranges), rank)
+    ops, calls, steps = find_steps(trace, ops, calls, find_marks(trace.strings, ranges), kernels)
     ops, steps = find_layers(ops, steps)
     process = Process(
         rank,

@@ -19,18 +19,19 @@ from gpuscope.analysis.idle import awaits_missing_work, freak_launches
 from gpuscope.analysis.intervals import Intervals
 from gpuscope.analysis.layers import attention_blocks
 from gpuscope.analysis.marks import Mark
+from gpuscope.analysis.pauses import adopt_loose_ops, find_pauses
 from gpuscope.analysis.repetition import find_repeats, group_repeats
 from gpuscope.analysis.timeline import PHASES, SYNCS, HostCalls, Phase, Steps, Work
-from gpuscope.rules import Role
-from gpuscope.trace import MISSING, Ints, Mask
+from gpuscope.rules import Kernel, Role
+from gpuscope.trace import MISSING, Ints, Mask, Trace
 
-# A pause shorter than this never separates two steps.
-_PAUSE_NS = 2_000_000
 # A first step that is this much slower than its like was still warming up; less will do if it loaded kernels.
 _WARM_UP, _WARM_UP_LOADING = 2, 1.2
 
 
-def find_steps(ops: Work, calls: HostCalls, marks: list[Mark], rank: int) -> tuple[Work, HostCalls, Steps]:
+def find_steps(
+    trace: Trace, ops: Work, calls: HostCalls, marks: list[Mark], kernels: dict[int, Kernel]
+) -> tuple[Work, HostCalls, Steps]:
     bounds = Intervals(
         np.array([m.start for m in marks], np.int64), np.array([m.end for m in marks], np.int64)
     )
@@ -39,14 +40,11 @@ def find_steps(ops: Work, calls: HostCalls, marks: list[Mark], rank: int) -> tup
         marks, step = [], _steps_by_repetition(ops, calls)
     used = np.unique(step[step != MISSING])
     ops = replace(ops, step=np.where(step == MISSING, MISSING, np.searchsorted(used, step)).astype(np.int32))
+    steps = Steps.of(len(used), rank=trace.rank or 0, phase=PHASES.index(Phase.UNKNOWN))
+    if not len(steps):
+        return ops, replace(calls, step=np.full(len(calls), MISSING, np.int32)), steps
     if marks:
         marks, bounds = [marks[i] for i in used], Intervals(bounds.start[used], bounds.end[used])
-    else:
-        bounds = _launch_bounds(ops, calls, len(used))
-    calls = replace(calls, step=bounds.holding(calls.start).astype(np.int32))
-
-    steps = Steps.of(len(used), rank=rank, phase=PHASES.index(Phase.UNKNOWN))
-    if marks:
         steps = replace(
             steps,
             phase=np.array([PHASES.index(m.batch.phase) for m in marks], np.int8),
@@ -54,7 +52,22 @@ def find_steps(ops: Work, calls: HostCalls, marks: list[Mark], rank: int) -> tup
             requests=np.array([m.batch.requests or MISSING for m in marks], np.int64),
             mark=np.array([m.name for m in marks], np.int32),
         )
-    steps = _time_steps(steps, ops, calls, bounds)
+    else:
+        bounds = _launch_bounds(ops, calls, len(steps))
+
+    senders = [name for name, kernel in kernels.items() if kernel.collective == "send_recv"]
+    paused = find_pauses(trace, ops, steps, bounds, np.isin(ops.name, senders))
+    if marks:
+        step = adopt_loose_ops(trace, ops, calls, bounds, paused)
+        if steps.of_phase(Phase.UNKNOWN)[-1]:  # what follows a loop is no part of it
+            step = np.where(at(calls.start, ops.launch) >= bounds.end[-1], MISSING, step)
+        ops = replace(ops, step=step.astype(np.int32))
+        launched = _launch_bounds(ops, calls, len(steps))
+        bounds = Intervals(np.minimum(bounds.start, launched.start), np.maximum(bounds.end, launched.end))
+    else:
+        bounds = Intervals(bounds.start, np.append(bounds.start[1:], bounds.end[-1]))
+    calls = replace(calls, step=bounds.holding(calls.start).astype(np.int32))
+    steps = _time_steps(steps, ops, calls, paused)
     return ops, calls, replace(steps, warm_up=_warm_up(steps, ops, calls).astype(np.int8))
 
 
@@ -80,18 +93,16 @@ def _steps_by_repetition(ops: Work, calls: HostCalls) -> Ints:
 
 
 def _launch_bounds(ops: Work, calls: HostCalls, size: int) -> Intervals:
-    """Host time for steps that have no marks: each from its first launch to the next one's."""
+    """Each step's host time, from its first launch to its last."""
     known = ops.launch != MISSING
     first = min_by(ops.step[known], calls.start[ops.launch[known]], size)
     last = max_by(ops.step[known], calls.end[ops.launch[known]], size)
     start = np.minimum.accumulate(first[::-1])[::-1]
-    return Intervals(start, np.append(start[1:], np.maximum(last[-1:], start[-1:])))
+    return Intervals(start, np.maximum(last, start))
 
 
-def _time_steps(steps: Steps, ops: Work, calls: HostCalls, bounds: Intervals) -> Steps:
+def _time_steps(steps: Steps, ops: Work, calls: HostCalls, paused: Mask) -> Steps:
     size, rows = len(steps), np.arange(len(ops))
-    if not size:
-        return steps
     # A side stream can run a step's first ops while the step before is still on the main one.
     stream = codes(ops.device, ops.stream)
     computing = np.where(ops.plays(Role.COMMUNICATION, Role.COPY), 0, ops.duration)
@@ -109,10 +120,8 @@ def _time_steps(steps: Steps, ops: Work, calls: HostCalls, bounds: Intervals) ->
     start, own_end = ops.begin[first], max_by(ops.step, ops.finish, size)
     ends_last = ops.finish == at(own_end, ops.step)
     last = max_by(ops.step[ends_last], rows[ends_last], size)
-    # The next step follows directly unless both the device and the host paused for longer than a step.
-    pause = np.maximum(np.maximum(own_end - start, bounds.end - bounds.start), _PAUSE_NS)[:-1]
-    direct = np.minimum(start[1:] - own_end[:-1], bounds.start[1:] - bounds.end[:-1]) <= pause
-    next_op = np.append(np.where(direct & (start[1:] > start[:-1]), first[1:], MISSING), MISSING)
+    direct = (~paused[:-1] | (start[1:] <= own_end[:-1])) & (start[1:] > start[:-1])
+    next_op = np.append(np.where(direct, first[1:], MISSING), MISSING)
     end = at(ops.begin, next_op, own_end)
     return replace(
         steps,
@@ -123,6 +132,7 @@ def _time_steps(steps: Steps, ops: Work, calls: HostCalls, bounds: Intervals) ->
         after_op=busy_until.clip(MISSING),
         next_op=next_op,
         skipped_ns=skipped,
+        idle_ns=np.append((start[1:] - end[:-1]).clip(0), 0),
     )
 
 

@@ -134,9 +134,13 @@ class Steps(Table):
     first_op: Int64
     last_op: Int64
     after_op: Int64  # the last op of the step before, on the main stream
-    next_op: Int64  # the first op of a step that follows directly
+    next_op: Int64  # the first op of the next step, unless a pause or nothing follows
     skipped_ns: Int64  # left out: a wait for device work that is not in the file
+    idle_ns: Int64  # the pause that follows it, with no request in flight
     warm_up: Int8
+
+    def of_phase(self, *phases: Phase) -> Mask:
+        return marked(np.array([PHASES.index(phase) for phase in phases]), len(PHASES))[self.phase]
 
 
 @dataclass(frozen=True, eq=False)

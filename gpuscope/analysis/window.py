@@ -59,6 +59,15 @@ class Window:
         return {PHASES[phase[rows[0]]]: rows for rows in found}
 
     @cached_property
+    def paced(self) -> dict[Phase, Ints]:
+        """Of `phases`, the steps that set a step time. One that no step follows lacks its gap."""
+        followed = self.timeline.steps.next_op[self.steps] != MISSING
+        return {
+            phase: rows[followed[rows]] if 2 * followed[rows].sum() >= len(rows) else rows
+            for phase, rows in self.phases.items()
+        }
+
+    @cached_property
     def by_phase(self) -> dict[Phase, "Window"]:
         """The window that times each phase. One that only other workers run gets a lead among those."""
         found, steps = dict.fromkeys(self.phases, self), self.timeline.steps
@@ -77,7 +86,7 @@ class Window:
 
     def noise(self, phase: Phase) -> float | None:
         """How much steps that do the same work differ, as a share of their time."""
-        steps = self.timeline.steps.take(self.steps[self.phases[phase]])
+        steps = self.timeline.steps.take(self.steps[self.paced[phase]])
         times = np.maximum(steps.end - steps.start, 1)
         shares = [times[rows] / np.median(times[rows]) for rows in groups(steps.tokens) if len(rows) > 2]
         return spread(np.concatenate(shares)) if shares else None
