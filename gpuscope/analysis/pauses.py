@@ -4,7 +4,18 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from gpuscope.analysis.arrays import FOREVER, NEVER, at, marked, max_by, median, min_by, named, next_where, spread
+from gpuscope.analysis.arrays import (
+    FOREVER,
+    NEVER,
+    at,
+    marked,
+    max_by,
+    median,
+    min_by,
+    named,
+    next_where,
+    spread,
+)
 from gpuscope.analysis.intervals import Intervals
 from gpuscope.analysis.timeline import HostCalls, Phase, Steps, Work
 from gpuscope.trace import MISSING, Ints, Mask, SpanKind, Trace

@@ -142,6 +142,11 @@ class Steps(Table):
     def of_phase(self, *phases: Phase) -> Mask:
         return marked(np.array([PHASES.index(phase) for phase in phases]), len(PHASES))[self.phase]
 
+    def paced(self, rows: Ints) -> Ints:
+        """Of these steps, those that set a step time. One that no step follows lacks its gap."""
+        followed = rows[self.next_op[rows] != MISSING]
+        return followed if 2 * len(followed) >= len(rows) else rows
+
 
 @dataclass(frozen=True, eq=False)
 class Lane(Table):

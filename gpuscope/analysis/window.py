@@ -60,12 +60,14 @@ class Window:
 
     @cached_property
     def paced(self) -> dict[Phase, Ints]:
-        """Of `phases`, the steps that set a step time. One that no step follows lacks its gap."""
-        followed = self.timeline.steps.next_op[self.steps] != MISSING
-        return {
-            phase: rows[followed[rows]] if 2 * followed[rows].sum() >= len(rows) else rows
-            for phase, rows in self.phases.items()
-        }
+        """Of `phases`, the steps that set a step time."""
+        steps = self.timeline.steps.take(self.steps)
+        return {phase: steps.paced(rows) for phase, rows in self.phases.items()}
+
+    @property
+    def step_ns(self) -> Ints:
+        """The lead's steps, as recorded."""
+        return (self.timeline.steps.end - self.timeline.steps.start)[self.steps]
 
     @cached_property
     def by_phase(self) -> dict[Phase, "Window"]:
@@ -86,7 +88,7 @@ class Window:
 
     def noise(self, phase: Phase) -> float | None:
         """How much steps that do the same work differ, as a share of their time."""
-        steps = self.timeline.steps.take(self.steps[self.paced[phase]])
+        steps = self.timeline.steps.take(self.steps[self.phases[phase]])
         times = np.maximum(steps.end - steps.start, 1)
         shares = [times[rows] / np.median(times[rows]) for rows in groups(steps.tokens) if len(rows) > 2]
         return spread(np.concatenate(shares)) if shares else None

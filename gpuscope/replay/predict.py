@@ -54,7 +54,7 @@ class Predictor:
         steps = window.step_times(schedule.begin, schedule.finish)
         ns = steps.end - steps.start
         paced = length if window.whole else sum(int(ns[rows].mean() * weight) for rows, weight in self._paced)
-        return Timing(length, paced, {phase: median(ns[rows]) for phase, rows in window.phases.items()})
+        return Timing(length, paced, {phase: median(ns[rows]) for phase, rows in window.paced.items()})
 
     def gain(self, edits: Sequence[Edit], after: Timing) -> Gain:
         """Puts a range around the likely timing."""

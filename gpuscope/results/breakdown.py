@@ -62,7 +62,7 @@ def phase_frame(window: Window, by_phase: dict[str, Breakdown]) -> pd.DataFrame:
             {
                 "phase": str(phase),
                 "steps": len(steps),
-                "step_ns": median(steps.end - steps.start),
+                "step_ns": median(own.step_ns[own.paced[phase]]),
                 "noise": own.noise(phase),
                 "tokens": usual(steps.tokens),
                 "requests": usual(steps.requests),
@@ -82,7 +82,7 @@ def batch_frame(window: Window) -> pd.DataFrame:
             "phase": str(PHASES[steps.phase[rows[0]]]),
             "tokens": None if steps.tokens[rows[0]] == MISSING else steps.tokens[rows[0]],
             "steps": len(rows),
-            "step_ns": median((steps.end - steps.start)[rows]),
+            "step_ns": median((steps.end - steps.start)[steps.paced(rows)]),
         }
         for rows in groups(steps.phase, steps.tokens)
     ]

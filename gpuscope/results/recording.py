@@ -73,6 +73,7 @@ class Recording:
                 "duration_ns": steps.end - steps.start,
                 "skipped_ns": steps.skipped_ns,
                 "warm_up": steps.warm_up.astype(bool),
+                "idle_ns": steps.idle_ns,
             }
         )
 

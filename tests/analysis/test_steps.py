@@ -56,7 +56,7 @@ def test_ops_belong_to_the_step_that_launched_them():
 def test_a_step_ends_with_its_own_ops_when_the_server_then_idles():
     s = Sketch()
     for start in (0, 50_000):
-        s.mark(DECODE, start, start + 5)
+        s.mark(PREFILL, start, start + 5)
         s.kernel(GEMM, start + 5, start + 105, launch=start + 1)
     assert load(s).steps.duration_ns.tolist() == [100 * US] * 2
     assert analyze(s, window="steps").critical_path.length_ns == 200 * US
