@@ -67,7 +67,7 @@ def find_pauses(trace: Trace, ops: Work, steps: Steps, bounds: Intervals, sends:
 
     length = np.maximum(finish - begin, bounds.end - bounds.start)
     rare = gaps.ns > _TIMES_PERIOD * (median(length) + median(gaps.ns.clip(0)))
-    carried, emptied = _carries_requests(steps)[1:], gaps.hold(_EMPTY_BATCH)
+    carried, emptied = _carries_requests(trace, steps)[1:], gaps.hold(_EMPTY_BATCH)
     usual = median(gaps.ns[carried].clip(0))
     if not carried.any() and sends.any() and len(gaps.ns) > 2 and spread(gaps.ns) < _EVEN * median(gaps.ns):
         usual = median(gaps.ns)  # a stage that waits for the others, as long each time
@@ -109,7 +109,7 @@ def adopt_loose_ops(trace: Trace, ops: Work, calls: HostCalls, bounds: Intervals
     return step
 
 
-def _carries_requests(steps: Steps) -> Mask:
+def _carries_requests(trace: Trace, steps: Steps) -> Mask:
     """The steps before which some request was already under way."""
     continues = steps.of_phase(Phase.DECODE, Phase.MIXED, Phase.VERIFY, Phase.DRAFT)
     # A prefill interrupts others if the next batch to decode has more requests than were admitted.
@@ -117,6 +117,7 @@ def _carries_requests(steps: Steps) -> Mask:
     admitted = np.append(0, np.cumsum(np.where(prefills, steps.requests.clip(1), 0)))
     resumed = next_where(decodes | steps.of_phase(Phase.MIXED))
     running = at(np.where(decodes, steps.requests, MISSING), resumed)
-    known = prefills & (steps.requests != MISSING)
+    # vLLM schedules running requests first, so its step of prompts alone has none to interrupt.
+    known = prefills & (steps.requests != MISSING) & ~named(trace.strings, steps.mark, "^execute_")
     mask: Mask = continues | (known & (running > admitted[resumed] - admitted[:-1]))
     return mask

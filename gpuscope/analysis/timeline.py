@@ -143,9 +143,12 @@ class Steps(Table):
         return marked(np.array([PHASES.index(phase) for phase in phases]), len(PHASES))[self.phase]
 
     def paced(self, rows: Ints) -> Ints:
-        """Of these steps, those that set a step time. One that no step follows lacks its gap."""
-        followed = rows[self.next_op[rows] != MISSING]
-        return followed if 2 * len(followed) >= len(rows) else rows
+        """Of these steps, those that set a step time.
+
+        One that no step follows lacks its gap, so it is left out where it would lower the median.
+        """
+        ns, followed = self.end[rows] - self.start[rows], self.next_op[rows] != MISSING
+        return rows[followed | (ns >= np.median(ns[followed]))] if 2 * followed.sum() >= len(rows) else rows
 
 
 @dataclass(frozen=True, eq=False)
