@@ -1,6 +1,7 @@
 """A test that takes `random_loop` runs on loops of every kind, or of those that its `kinds` mark names."""
 
 import os
+from dataclasses import replace
 from functools import cache, cached_property
 
 import pytest
@@ -29,6 +30,12 @@ class Recorded:
     @cached_property
     def unprofiled(self):
         return serve(self.served.loop.unprofiled())
+
+    def true_speedup(self, **changes):
+        """What these changes to the loop's options gain, end to end and without the profiler."""
+        runs = self.unprofiled, serve(replace(self.unprofiled.loop, **changes))
+        before, after = (sum(step.ns for step in each.truth if step.closed) for each in runs)
+        return before / after
 
     @cached_property
     def analysis(self):

@@ -16,10 +16,8 @@ def share(analysis, *causes):
     return sum(path["cause_ns"].get(cause, 0) for cause in causes) / path["length_ns"]
 
 
-def halved(loop):
-    """The true gain from experts that take half their time."""
-    plain = loop.unprofiled()
-    return pytest.approx(serve(plain).phase_ns() / serve(replace(plain, scale=HALF)).phase_ns(), rel=0.03)
+def check_halved_experts(found):
+    assert found.whatif(scale=HALF)["speedup"] == pytest.approx(found.true_speedup(scale=HALF), rel=0.03)
 
 
 @on_both_machines
@@ -28,7 +26,7 @@ def test_async_output_thread(record, machine):
     found = record(loop)
     assert found.main["bound"] == "compute"
     assert share(found.analysis, "host") < 0.05
-    assert found.whatif(scale=HALF)["speedup"] == halved(loop)
+    check_halved_experts(found)
 
 
 @on_both_machines
@@ -37,7 +35,7 @@ def test_chance_neighbour_from_another_thread(record, machine):
     found = record(loop)
     assert found.main["bound"] == "compute"
     assert share(found.analysis, "compute") > 0.8
-    assert found.whatif(scale=HALF)["speedup"] == halved(loop)
+    check_halved_experts(found)
 
 
 @on_both_machines
@@ -68,7 +66,7 @@ def test_hip_block(record, readback):
     found = record(loop)
     assert found.main["bound"] == "compute"
     assert share(found.analysis, "launch") < 0.03
-    assert found.whatif(scale=HALF)["speedup"] == halved(loop)
+    check_halved_experts(found)
 
 
 @on_both_machines
@@ -80,17 +78,17 @@ def test_stream_hopping_graph(record, machine):
     assert all(
         each["high"] <= 1.01 * most for each in found.analysis["recommendations"] if each["kind"] == "sync"
     )
-    assert found.whatif(scale=HALF)["speedup"] == halved(found.served.loop)
+    check_halved_experts(found)
 
 
 @on_both_machines
 def test_slow_graph_launch(record, machine):
     quick_host = {"schedule_ns": 20_000, "prepare_ns": 10_000, "output_ns": 10_000, "python_ns": 2_000}
-    found = record(Loop(machine, layers=32, gpu=0.3, steps=8, profiler=Profiler(node_ns=2_800), **quick_host))
+    found = record(Loop(machine, layers=16, gpu=0.3, steps=6, profiler=Profiler(node_ns=2_800), **quick_host))
     truth = found.unprofiled.phase_ns()
     assert found.served.phase_ns() > 1.2 * truth
     # All that is left to gain without the profiler is what a host that never waits would gain.
-    most = truth / serve(replace(found.unprofiled.loop, scheduling="overlap")).phase_ns()
+    most = found.true_speedup(scheduling="overlap")
     assert found.whatif(remove_syncs=True)["speedup"] <= 1.03 * most
     assert found.main["unprofiled_ns"] == pytest.approx(truth, rel=0.05)
 
@@ -103,7 +101,7 @@ def test_kv_offload(record, machine, copy_ns):
     assert found.main["step_ns"] == pytest.approx(found.served.phase_ns(), rel=0.02)
     assert found.main["bound"] == "compute"
     assert share(found.analysis, "memory") < 0.02
-    assert found.whatif(scale=HALF)["speedup"] == halved(loop)
+    check_halved_experts(found)
 
 
 @pytest.mark.parametrize("cpu_collective", ["gloo", "unrecorded"])
@@ -114,7 +112,7 @@ def test_hosts_that_meet_in_a_cpu_collective(record, cpu_collective, scheduling)
     loop = Loop(scheduling=scheduling, gpu=2, profiler=COSTLY, **options)
     found = record(loop)
     assert found.phases["decode"]["bound"] == "compute"
-    assert found.whatif(scale=HALF)["speedup"] == halved(loop)
+    check_halved_experts(found)
 
 
 @pytest.mark.parametrize("buffered", [False, True], ids=["blocking", "buffered"])

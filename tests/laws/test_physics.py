@@ -34,7 +34,8 @@ def kept_ns(op, kinds, machine):
 
 def floor_ns(served, phase, kinds):
     loop, batches = served.loop, defaultdict(dict)
-    steps = served.of_phase(phase) or served.of_phase("decode")
+    # A phase under another name is held to the shortest that it could be.
+    steps = served.of_phase(phase) or served.of_phase("draft") or served.of_phase("decode")
     for step in steps:
         batches[step.batch][step.rank] = sum(kept_ns(op, kinds, loop.machine) for op in step.ops)
     floors = []

@@ -3,19 +3,13 @@
 from dataclasses import replace
 
 import pytest
-from simulator import COSTLY, H100, MI300X, Loop, serve
-
-
-def true_speedup(run, **scale):
-    before, after = run.unprofiled, serve(replace(run.unprofiled.loop, scale=scale))
-    old, new = (sum(step.ns for step in each.truth if step.closed) for each in (before, after))
-    return old / new
+from simulator import COSTLY, H100, MI300X, Loop
 
 
 def test_halved_experts_gain_what_they_do_in_the_simulator(record, random_loop):
     run = record(random_loop)
     found = run.whatif(scale={"expert_gemm": 0.5})["speedup"]
-    assert found == pytest.approx(true_speedup(run, expert_gemm=0.5), rel=0.04), random_loop
+    assert found == pytest.approx(run.true_speedup(scale={"expert_gemm": 0.5}), rel=0.04), random_loop
 
 
 @pytest.mark.parametrize("machine", [H100, MI300X], ids=str)
@@ -24,7 +18,7 @@ def test_halved_experts_gain_what_they_do_in_the_simulator(record, random_loop):
 def test_scaled_experts_gain_only_until_the_host_sets_the_pace(record, machine, scheduling, factor):
     run = record(Loop(machine, scheduling, schedule_ns=1_200_000, profiler=COSTLY))
     found = run.whatif(scale={"expert_gemm": factor})["speedup"]
-    assert found == pytest.approx(true_speedup(run, expert_gemm=factor), rel=0.04)
+    assert found == pytest.approx(run.true_speedup(scale={"expert_gemm": factor}), rel=0.04)
 
 
 def check_unprofiled(run):

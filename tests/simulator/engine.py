@@ -169,8 +169,9 @@ class Host:
     def perform(self, actions):
         for name, *arguments in actions:
             yield from getattr(self, name)(*arguments) or ()
-            yield from self._pay(self.owed)
-            self.owed = 0
+            if self.owed:
+                yield self.clock.now + self.owed
+                self.owed = 0
 
     def work(self, ns):
         yield self.clock.now + self._vary(ns)

@@ -64,7 +64,7 @@ class Loop:
     drafts: int = 0  # passes of the draft model before each verify
     draft_marks: str = "range"  # SGLang's. vLLM's one mark does not tell drafts apart.
 
-    graph_streams: int = 1  # a graph's nodes run in order, but are reported on this many streams in turn
+    graph_streams: int = 1  # a graph's nodes run in order, but are reported on this many streams
     offload_ns: int = 0  # a copy on a side stream after each batch, which nothing waits for
     chance_kernels: bool = False  # another thread's tiny kernel runs in a 12 us gap late in each batch
     stalls: tuple[Stall, ...] = ()

@@ -1,6 +1,7 @@
 """The host threads of a serving loop: who schedules, who waits for whom, and what gets a mark."""
 
 from contextlib import contextmanager, nullcontext
+from itertools import groupby
 
 from .engine import run
 from .forward import Forward
@@ -26,9 +27,16 @@ def serve(loop):
         result = run(program, loop.machine.timing, loop.seed, loop.profiler)
     if loop.graph_streams > 1:
         for rank in range(program.ranks):
-            for index, op in enumerate(op for op in result.ops(rank) if op.in_graph):
-                op.reported_stream = FIRST_GRAPH_STREAM + index % loop.graph_streams
+            spread_nodes(result.ops(rank), loop.graph_streams)
     return Served(result.spans, loop, [server.begun for server in servers])
+
+
+def spread_nodes(ops, streams):
+    """A graph begins and ends on its launch's stream. Between, it moves on from stream to stream."""
+    for _, nodes in groupby(ops, lambda op: op.id):
+        inner = list(nodes)[1:-1]
+        for index, op in enumerate(inner):
+            op.reported_stream = FIRST_GRAPH_STREAM + index * streams // len(inner)
 
 
 def launch_into_gaps(loop, host, ops):
