@@ -49,10 +49,7 @@ def _step_ns(context: Context, scope: Scope) -> int:
 
 def _verdict(context: Context, scopes: list[Scope]) -> Element:
     recording = context.analysis.recording
-    lines = (
-        verdict(scope.name.capitalize(), _step_ns(context, scope), scope.part.critical_path, recording.on_cpu)
-        for scope in scopes
-    )
+    lines = (verdict(context.analysis, scope.phase) for scope in scopes)
     about = el("p.note", tags(recording.synthetic, recording.on_cpu), subject(context.analysis))
     return el(".heading", el("div", (el("h1", line) for line in lines), about), context.phase_switch())
 

@@ -58,7 +58,10 @@ class Location:
 
 @dataclass(frozen=True)
 class Recommendation:
-    """The speedup is end to end. The step times are medians for `phase`, the one that gains most."""
+    """The speedup is end to end. The step times are medians for `phase`, the one that gains most.
+
+    All are without the profiler.
+    """
 
     kind: str
     title: str

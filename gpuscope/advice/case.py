@@ -39,7 +39,8 @@ class Proposal:
 class Case:
     model: Model
     window: Window
-    path: Path
+    path: Path  # as recorded
+    typical: Path  # of typical steps, without the profiler. Shares are of this one.
     collectives: Collectives
 
     @property
@@ -72,8 +73,8 @@ class Case:
 
     def share(self, *causes: Cause) -> float:
         """Of the critical path."""
-        ns = self.path.end - self.path.start
-        return int(ns[np.isin(self.path.cause, [cause.code for cause in causes])].sum()) / self._length
+        ns = self.typical.end - self.typical.start
+        return int(ns[np.isin(self.typical.cause, [cause.code for cause in causes])].sum()) / self._length
 
     def share_running(self, ops: Ints) -> float:
         return int(self.running_ns[ops].sum()) / self._length
@@ -84,7 +85,7 @@ class Case:
     @cached_property
     def running_ns(self) -> Ints:
         """For each op, its own time on the critical path."""
-        return sum_by(self.path.running, self.path.end - self.path.start, len(self.timeline.ops))
+        return sum_by(self.typical.running, self.typical.end - self.typical.start, len(self.timeline.ops))
 
     def held(self, ops: Ints) -> Ints:
         return ops[self.window.ops[ops]]
@@ -128,4 +129,4 @@ class Case:
 
     @cached_property
     def _length(self) -> int:
-        return max(int((self.path.end - self.path.start).sum()), 1)
+        return max(int((self.typical.end - self.typical.start).sum()), 1)

@@ -15,8 +15,7 @@ def withheld(model: Model, kind: str) -> bool:
 
 def caveats(model: Model, *kinds: str) -> Iterator[str]:
     if _HOST.intersection(kinds) and not model.timeline.on_cpu:
-        cause = "Stack tracing" if model.doubts("stack_tracing") else "The profiler"
-        yield f"{cause} slows the host, so this is an upper bound."
+        yield "The gain rests on an estimate of the host's time without the profiler."
         if model.doubts("launches_without_kernels"):
             yield "Some kernels are missing, so the GPU may be busier than it looks."
     if _PEERS.intersection(kinds) and model.doubts("missing_ranks"):

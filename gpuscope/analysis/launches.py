@@ -13,7 +13,7 @@ from gpuscope.trace import MISSING, Mask, OpKind
 
 # A kernel shorter than this takes about as long as launching it.
 SHORT_KERNEL_NS = 10_000
-_PROFILER_WORK = r"^(Activity Buffer Request|Buffer Flush|Instrumentation)"
+PROFILER_WORK = r"^(Activity Buffer Request|Buffer Flush|Instrumentation)"
 _PARTS = ["call_ns", "latency_ns", "gap_ns", "starved_ns"]
 
 
@@ -43,7 +43,7 @@ def launch_overhead(timeline: Timeline, held: Mask, opens: Mask) -> Launches:
     ops, calls = timeline.ops, timeline.calls
     rows = np.flatnonzero(held)
     launch, inside = ops.launch[rows], ~opens[rows]
-    own = timeline.operators.take(named(timeline.strings, timeline.operators.name, _PROFILER_WORK))
+    own = timeline.operators.take(named(timeline.strings, timeline.operators.name, PROFILER_WORK))
     profiler = np.zeros(len(calls), np.int64)
     for rank in np.unique(own.rank):
         mine, spans = calls.rank == rank, own.take(own.rank == rank)

@@ -4,10 +4,20 @@ from dataclasses import replace
 
 import numpy as np
 
-from gpuscope.analysis.arrays import FOREVER, at, groups, marked, min_by, named, row_of
+from gpuscope.analysis.arrays import (
+    FOREVER,
+    NEVER,
+    at,
+    groups,
+    marked,
+    min_by,
+    named,
+    previous_in_group,
+    row_of,
+)
 from gpuscope.analysis.cpu import INLINE_CALL
 from gpuscope.analysis.timeline import CallKind, HostCalls, Work
-from gpuscope.trace import MISSING, Ints, OpKind, Trace
+from gpuscope.trace import MISSING, Ints, Mask, OpKind, Trace
 
 _WAITING_CALLS = {
     CallKind.STREAM_SYNC: r"StreamSynchronize",
@@ -18,6 +28,7 @@ _WAITING_CALLS = {
 }
 # CUDA stages a pageable upload of up to this size without waiting for the stream.
 _STAGED_BYTES = 64 * 1024
+_LONGEST_ENQUEUE_NS = 30_000
 
 
 def link(trace: Trace, rank: int) -> tuple[Work, HostCalls]:
@@ -53,12 +64,25 @@ def _call_kinds(trace: Trace, launch: Ints) -> Ints:
     synchronous = at(named(strings, calls.name, r"Memcpy(?!.*Async)"), launch, False)
     # A call that returned before its copy began did not wait, whatever its name.
     waited = at(calls.end, launch) >= ops.start
-    kind[launch[copy & (download | upload | synchronous) & waited & (launch != MISSING)]] = (
-        CallKind.BLOCKING_COPY
-    )
+    blocks = ((download | upload | synchronous) & waited) | _outlasted(trace, launch)
+    kind[launch[copy & blocks & (launch != MISSING)]] = CallKind.BLOCKING_COPY
     kind[launches & named(strings, calls.name, "GraphLaunch")] = CallKind.GRAPH_LAUNCH
     kind[launches & named(strings, calls.name, f"^{INLINE_CALL}$")] = CallKind.INLINE
     return kind
+
+
+def _outlasted(trace: Trace, launch: Ints) -> Mask:
+    """Copies whose call returned only once they were done. HIP's names do not tell pageable from pinned."""
+    ops, calls = trace.ops, trace.calls
+    done = at(calls.end, launch) >= ops.end
+    rows = np.flatnonzero(done & (ops.kind == OpKind.COPY))
+    # On an idle device any small copy may be done that soon, so an upload must have queued behind work.
+    queued = np.zeros(len(ops), bool)
+    if len(rows):
+        freed = at(ops.end, previous_in_group(ops.device, ops.stream)[rows], NEVER)
+        queued[rows] = freed - calls.start[launch[rows]] > _LONGEST_ENQUEUE_NS
+    mask: Mask = done & (queued | named(trace.strings, ops.name, r"-> Host\)"))
+    return mask
 
 
 def _launch_order(launch: Ints) -> Ints:

@@ -16,6 +16,7 @@ _IN_FULL = 2
 # With these findings, finding no gain does not show that there is none.
 _BLIND = {
     "unexplained_time": "too much of the time is unexplained",
+    "path_disagrees": "the critical path cannot be trusted",
     "no_steps": "without steps, start-up cannot be told from steady work",
     "several_gpus": "waits between one process's GPUs cannot be seen",
     "whole_graph_records": "the kernels inside the graphs were not recorded",
@@ -23,7 +24,7 @@ _BLIND = {
 
 
 def advice(analysis: "Analysis", detailed: bool) -> Iterator[RenderableType]:
-    yield heading("What to change (predicted)")
+    yield heading("What to change (predicted, without the profiler)")
     if not analysis.recommendations:
         yield from _nothing(analysis)
     said: set[str] = set()

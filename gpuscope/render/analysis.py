@@ -17,7 +17,6 @@ from gpuscope.render.serving import serving
 from gpuscope.render.sharing import sharing
 from gpuscope.render.telemetry import telemetry
 from gpuscope.render.terminal import heading, shorten, table, text
-from gpuscope.replay.blame import PathSummary
 from gpuscope.units import count, duration, percent, step_name
 
 if TYPE_CHECKING:
@@ -34,11 +33,15 @@ _CAUSES = {
     "copy": ("memory",),
 }
 _VERDICTS = {
-    "compute": "kernels are {share} of its critical path",
-    "communication": "transfers and waits for peers are {share} of its critical path",
-    "host": "the host and its launches are {share} of its critical path",
-    "launch": "launches and the host are {share} of its critical path",
-    "copy": "memory copies are {share} of its critical path",
+    "compute": "The GPU's kernels set the pace: they are {share} of the critical path",
+    "communication": "Communication sets the pace: with waits for peers it is {share} of the critical path",
+    "host": "The host sets the pace: it and its launches are {share} of the critical path",
+    "launch": "Launches set the pace: they and the host are {share} of the critical path",
+    "copy": "Memory copies set the pace: they are {share} of the critical path",
+}
+_ON_CPU = {
+    "compute": "torch's ops set the pace: they are {share} of the critical path",
+    "host": "Python sets the pace: it is {share} of the critical path",
 }
 
 
@@ -50,20 +53,10 @@ def report(analysis: "Analysis", detailed: bool = False) -> Iterator[RenderableT
         yield from doubts(analysis.health, len(recording.ranks), detailed)
         return
     parts: list[tuple[str, Breakdown, int]] = [("the trace", total, 0)]
-    if analysis.window == "all":
-        yield text(
-            tag + verdict("The trace", total.critical_path.length_ns, total.critical_path, recording.on_cpu),
-            "bold",
-        )
-    else:
-        parts = []
-        for phase in analysis.phases.to_dict("records"):
-            part, name = analysis.by_phase[phase["phase"]], f"a {step_name(phase['phase'])}"
-            parts.append((name, part, part.steps))
-            yield text(
-                tag + verdict(name.capitalize(), phase["step_ns"], part.critical_path, recording.on_cpu),
-                "bold",
-            )
+    if analysis.window != "all":
+        parts = [(f"a {step_name(phase)}", part, part.steps) for phase, part in analysis.by_phase.items()]
+    for phase in analysis.by_phase or [None]:
+        yield text(tag + verdict(analysis, phase), "bold")
     if first := next(iter(analysis.recommendations), None):
         gain = f"{first.speedup:.2f}x"
         if len(parts) > 1 and first.phase and first.baseline_step_ns and first.predicted_step_ns:
@@ -73,9 +66,8 @@ def report(analysis: "Analysis", detailed: bool = False) -> Iterator[RenderableT
     yield text(subject(analysis), "dim")
     yield from doubts(analysis.health, len(recording.ranks), detailed)
     for name, part, steps in parts:
-        mean = f" (mean: {duration(part.critical_path.length_ns / steps)})" if steps > 1 else ""
-        yield heading(f"Critical path of {name}{mean}")
-        yield _path(part.critical_path, max(steps, 1))
+        yield heading(f"Critical path of {name}")
+        yield _path(part, bool(steps))
         each = (
             max(part.rank_steps, 1)
             if steps
@@ -94,17 +86,29 @@ def report(analysis: "Analysis", detailed: bool = False) -> Iterator[RenderableT
         yield from details(analysis)
 
 
-def verdict(name: str, ns: int, path: PathSummary, on_cpu: bool) -> str:
+def verdict(analysis: "Analysis", phase: str | None) -> str:
+    """For one phase's step, or else for the whole window."""
+    part = analysis.total if phase is None else analysis.by_phase[phase]
+    assert part
+    path = part.unprofiled_path
+    name, recorded, unprofiled, doubt = "The trace", part.critical_path.length_ns, path.length_ns, ""
+    for row in analysis.phases.to_dict("records"):
+        if row["phase"] == phase:
+            name, recorded, unprofiled = f"A {step_name(row['phase'])}", row["step_ns"], row["unprofiled_ns"]
+            doubt = f" ({duration(row['unprofiled_low_ns'])} to {duration(row['unprofiled_high_ns'])})"
+    takes = f"{name} takes {duration(recorded)} as recorded"
+    takes += f", and about {duration(unprofiled)} without the profiler{doubt}."
     if path.bound is None:
-        return f"{name} takes {duration(ns)}, and the trace does not explain most of that."
+        why = "The path and the GPU disagree" if part._pace.contradicted else "Most of that is unexplained"
+        return f"{takes} {why}, so there is no verdict."
     share = sum(path.cause_ns[cause] for cause in _CAUSES[path.bound]) / path.length_ns
-    why = _VERDICTS[path.bound].format(share=percent(share))
-    if on_cpu:
-        why = why.replace("kernels", "torch's ops").replace("the host and its launches are", "Python is")
+    why = (_VERDICTS | _ON_CPU if analysis.recording.on_cpu else _VERDICTS)[path.bound].format(
+        share=percent(share)
+    )
     others = {cause: ns for cause, ns in path.cause_ns.items() if cause not in _CAUSES[path.bound]}
     if (second := max(others.values()) / path.length_ns) > _CLOSE * share:
         why += f", with {max(others, key=others.__getitem__)} close behind at {percent(second)}"
-    return f"{name} takes {duration(ns)} and is {path.bound}-bound: {why}."
+    return f"{takes} {why}."
 
 
 def subject(analysis: "Analysis") -> str:
@@ -119,8 +123,11 @@ def subject(analysis: "Analysis") -> str:
     return "; ".join(parts)
 
 
-def _path(path: PathSummary, steps: int) -> RenderableType:
+def _path(part: "Breakdown", by_step: bool) -> RenderableType:
+    """Means: of all steps as recorded, and of the typical ones without the profiler."""
+    path, recorded = part.unprofiled_path, part.critical_path
     length = max(path.length_ns, 1)
+    steps, typical = (max(part.steps, 1), max(part.typical_steps, 1)) if by_step else (1, 1)
 
     def leading(spent: Mapping[Any, int], most: int = 4) -> str:
         large = [(name, ns) for name, ns in spent.items() if ns >= 2 * _SMALLEST_SHARE * length][:most]
@@ -143,8 +150,15 @@ def _path(path: PathSummary, steps: int) -> RenderableType:
     }
     ranked = sorted(path.cause_ns.items(), key=lambda item: -item[1])
     rows = [
-        (cause, duration(ns / steps), percent(ns / length), inside.get(cause, ""))
+        (
+            cause,
+            duration(recorded.cause_ns[cause] / steps),
+            duration(ns / typical),
+            percent(ns / length),
+            inside.get(cause, ""),
+        )
         for cause, ns in ranked
         if ns >= _SMALLEST_SHARE * length
+        or recorded.cause_ns[cause] >= _SMALLEST_SHARE * recorded.length_ns > 0
     ]
-    return table("lrrw", rows)
+    return table("lrrrw", rows, ("", "recorded", "unprofiled", "", ""))

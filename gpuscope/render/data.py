@@ -18,7 +18,13 @@ def analysis_data(analysis: "Analysis") -> dict[str, Any]:
     for record in phases if analysis.by_phase else ():
         part = analysis.by_phase[record["phase"]]
         record |= plain(
-            {"critical_path": part.critical_path, "launches": part.launches, "overlap": part.overlap}
+            {
+                "critical_path": part.critical_path,
+                "unprofiled_path": part.unprofiled_path,
+                "typical_steps": part.typical_steps,
+                "launches": part.launches,
+                "overlap": part.overlap,
+            }
         )
     data: dict[str, Any] = plain(
         {
@@ -31,6 +37,7 @@ def analysis_data(analysis: "Analysis") -> dict[str, Any]:
             "devices": analysis.devices,
             "steps": analysis.steps,
             "batches": analysis.batches,
+            "outliers": analysis.outliers,
             "critical_path": analysis.critical_path or {"length_ns": None, "cause_ns": None},
             "launches": analysis.launches,
             "overlap": analysis.overlap,

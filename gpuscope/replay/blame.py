@@ -1,6 +1,6 @@
 """Names what lies on the critical path: roles, kernels, host ops and Python frames."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 import pandas as pd
@@ -10,6 +10,7 @@ from gpuscope.analysis.host import time_in
 from gpuscope.analysis.intervals import Intervals
 from gpuscope.analysis.timeline import ROLES, Lane, Timeline
 from gpuscope.replay.edges import Cause, Link
+from gpuscope.replay.graph import Graph
 from gpuscope.replay.path import Path
 from gpuscope.trace import MISSING
 
@@ -36,7 +37,10 @@ class PathSummary:
     host_frames: pd.DataFrame
 
 
-def summarise_path(timeline: Timeline, path: Path, stretches: Intervals | None = None) -> PathSummary:
+def summarise_path(
+    timeline: Timeline, path: Path, stretches: Intervals | None = None, replayed: Graph | None = None
+) -> PathSummary:
+    """Give the graph for a path through a replay, whose host time lies elsewhere than the recorded events."""
     if stretches is not None:
         path = path.clipped(stretches)
     ops, ns = timeline.ops, path.end - path.start
@@ -50,7 +54,16 @@ def summarise_path(timeline: Timeline, path: Path, stretches: Intervals | None =
     kernels = _ranked(kernels.groupby(["name", "role"], as_index=False)[["ns"]].sum())
     roles = _ranked(kernels.groupby("role", as_index=False)[["ns"]].sum())
     ranks, index = np.unique(path.rank, return_inverse=True)
-    pieces = host_pieces(timeline, path)
+    pieces, left = host_pieces(timeline, path), 1.0
+    if replayed is not None:
+        end = at(replayed.recorded.times, at(replayed.edges.target, path.edge))
+        recorded = host_pieces(
+            timeline, replace(path, start=end - at(replayed.edges.lag, path.edge), end=end)
+        )
+        pieces, left = (
+            recorded,
+            (pieces.end - pieces.start).sum() / max((recorded.end - recorded.start).sum(), 1),
+        )
     return PathSummary(
         int(ns.sum()),
         _bound(cause_ns),
@@ -58,8 +71,8 @@ def summarise_path(timeline: Timeline, path: Path, stretches: Intervals | None =
         dict(zip(roles["role"], roles["ns"].tolist(), strict=True)),
         {int(r): int(t) for r, t in zip(ranks, sum_by(index, ns, len(ranks)), strict=True) if r != MISSING},
         kernels,
-        host_time_by_name(timeline, timeline.operators, pieces),
-        host_time_by_name(timeline, timeline.frames, pieces),
+        host_time_by_name(timeline, timeline.operators, pieces, left),
+        host_time_by_name(timeline, timeline.frames, pieces, left),
     )
 
 
@@ -72,8 +85,8 @@ def host_pieces(timeline: Timeline, path: Path) -> Lane:
     )
 
 
-def host_time_by_name(timeline: Timeline, lane: Lane, pieces: Lane) -> pd.DataFrame:
-    ns = sum_by(lane.name, time_in(lane, pieces), len(timeline.strings))
+def host_time_by_name(timeline: Timeline, lane: Lane, pieces: Lane, share: float = 1) -> pd.DataFrame:
+    ns = (share * sum_by(lane.name, time_in(lane, pieces), len(timeline.strings))).astype(np.int64)
     names = np.flatnonzero(ns)
     return _ranked(pd.DataFrame({"name": [timeline.strings[name] for name in names], "ns": ns[names]}))
 

@@ -23,12 +23,23 @@ class Level(IntEnum):
 
 
 class Costs:
-    """`run`, `gap` and `launch` are by op; `call`, `host` and `waits` by call."""
+    """`run`, `gap` and `launch` are by op; `call`, `host` and `waits` by call.
 
-    def __init__(self, model: Model, level: Level = Level.LIKELY) -> None:
+    `profiler` is how many times the profiler's estimated cost is taken out: 0 leaves the lags as recorded.
+    """
+
+    def __init__(self, model: Model, level: Level = Level.LIKELY, profiler: float = 0) -> None:
         self.model, self.level = model, level
         graph = model.graph
         self._lags: Floats = graph.edges.lag.astype(np.float64)
+        if profiler:
+            rows = np.flatnonzero(graph.edges.profiler > 0)
+            lag = self._lags[rows]
+            cost = np.minimum(graph.edges.profiler[rows], lag)
+            self._lags[rows] = np.maximum(lag - profiler * cost, (lag - cost) / 2)
+        if level == Level.LOW:  # half of a silence may have been work
+            quiet, times = graph.edges_of(Link.SILENCE), graph.recorded.times
+            self._lags[quiet] = (times[graph.edges.target[quiet]] - times[graph.edges.source[quiet]]) / 2
         bounds = np.cumsum([graph.nodes.ops] * 3 + [graph.nodes.calls] * 2)
         self.run, self.gap, self.launch, self.call, self.host, _ = np.split(self._lags, bounds)
         self.waits = np.ones(graph.nodes.calls, bool)
@@ -49,6 +60,8 @@ class Costs:
         self.launch[ops] += np.minimum(self.call[launch[ops]], self.launch[ops]) * (factor - 1)
         self.host[calls] *= factor
         self.call[calls] *= factor
+        earlier = self.model.graph.edges_of(Link.BEFORE_WAIT)
+        self._lags[earlier[chosen[self.model.graph.edges.call[earlier]]]] *= factor
 
     def absorb(self, ops: Ints, work_left: Floats | float) -> None:
         """Folds ops into a neighbouring kernel: only a share of their work remains."""
@@ -78,8 +91,8 @@ class Costs:
         along = graph.edges_of(Link.TRANSFER, Link.DRAIN)
         was, now = edges.lag[edges.op[along]], self.run[edges.op[along]]
         lags[along] = np.where(was > 0, lags[along] * now / np.maximum(was, 1), lags[along])
-        wakes = graph.edges_of(Link.WAKE)
-        lags[wakes[~self.waits[edges.call[wakes]]]] = _OFF
+        wakes = graph.edges_of(Link.WAKE, Link.RELEASE)
+        lags[wakes[~at(self.waits, edges.call[wakes], True)]] = _OFF
         # What follows a wait is host time, and changes as that does.
         for link, costs in ((Link.SPIN, self.host), (Link.WAKE, self.call)):
             rows = graph.edges_of(link)

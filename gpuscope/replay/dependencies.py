@@ -4,10 +4,14 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from gpuscope.analysis.arrays import at
+from gpuscope.analysis.intervals import Intervals
 from gpuscope.analysis.timeline import Timeline
 from gpuscope.replay.device_edges import Typical, device_edges, typical_delays
 from gpuscope.replay.edges import Cause, Edges, Nodes
 from gpuscope.replay.host_edges import host_edges
+from gpuscope.replay.profiler import find_overhead, in_calls, in_ops
+from gpuscope.replay.silences import Silences, find_silences
 from gpuscope.trace import Ints, Trace
 from gpuscope.trace.side import Calibration
 
@@ -20,20 +24,31 @@ class Dependencies:
     regular: tuple[Edges, Edges, Edges, Edges, Edges]
     others: Edges
     typical: Typical
+    silences: Silences
 
 
 def find_dependencies(trace: Trace, timeline: Timeline, measured: Calibration | None) -> Dependencies:
-    ops, typical = timeline.ops, typical_delays(timeline, None if timeline.on_cpu else measured)
+    ops, measured = timeline.ops, None if timeline.on_cpu else measured
+    typical = typical_delays(timeline, measured)
     (call, host, *waits), times = host_edges(trace, timeline)
     (run, stream, launch, *crossings), extra = device_edges(trace, timeline, times.start, times.cost, typical)
     others = Edges.concat([*crossings, *waits])
     if timeline.on_cpu:  # handing work to another thread is the host's own time
         for edges in (stream, launch, call, others):
             edges.cause[edges.cause == Cause.LAUNCH.code] = Cause.HOST.code
+
+    overhead, gaps = find_overhead(trace, timeline, measured), Intervals(times.start - host.lag, times.start)
+    host.profiler[:] = overhead.between(timeline.calls.thread, gaps.start, gaps.end)
+    call.profiler[:] = in_calls(overhead, timeline, times.cost, measured)
+    # A launch edge runs through its call.
+    through = np.minimum(launch.lag / np.maximum(at(times.cost, ops.launch), 1), 1)
+    launch.profiler[:] = at(call.profiler, ops.launch, 0) * through
+    run.profiler[:] = in_ops(overhead, timeline)
     return Dependencies(
         Nodes(len(ops), len(timeline.calls)),
         np.concatenate((ops.begin, ops.finish, times.start, times.end, extra)),
         (run, stream, launch, call, host),
         others,
         typical,
+        find_silences(trace, timeline, overhead, gaps),
     )

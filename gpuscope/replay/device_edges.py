@@ -9,7 +9,7 @@ from gpuscope.analysis.idle import MOST_GAP_NS, MOST_LATENCY_NS, awaits_missing_
 from gpuscope.analysis.timeline import CallKind, Timeline, Work
 from gpuscope.replay import streams
 from gpuscope.replay.edges import Cause, Edges, Link, Nodes, running_causes
-from gpuscope.trace import MISSING, Ints, Mask, Trace
+from gpuscope.trace import Ints, Mask, Trace
 from gpuscope.trace.side import Calibration
 
 # For traces with too few cases of their own, and no calibration; both are published figures for an H100.
@@ -60,7 +60,7 @@ def device_edges(
     anchored = awaits_missing_work(ops, calls)
     late = np.flatnonzero((ops.begin > expected) & ~anchored)
     ender = streams.just_finished(ops, late, ready)
-    found = ender != MISSING
+    found = streams.can_delay(timeline, ender, late, ready)
     # An op cannot need the result of one that was launched after it.
     for_data = ops.order[ender[found]] < ops.order[late[found]]
     also = streams.repeated_waits(ops, ender[found][for_data], late[found][for_data])
@@ -72,7 +72,8 @@ def device_edges(
         (link, np.where(for_data, Link.INFERRED, Link.ROOM), np.full(len(also[0]), Link.INFERRED))
     )
     blocker = streams.draining(ops, late[~found])
-    crowded, blocker = late[~found][blocker != MISSING], blocker[blocker != MISSING]
+    holds = streams.can_delay(timeline, blocker, late[~found], ready)
+    crowded, blocker = late[~found][holds], blocker[holds]
 
     released = np.maximum(freed, max_by(waiter, ops.finish[awaited], size))
     by_device = (released + typical.gap_ns >= handed_over + typical.latency_ns) | (
@@ -135,7 +136,9 @@ def _waits(trace: Trace, timeline: Timeline) -> tuple[Ints, Ints, Ints]:
     found = [
         streams.recorded_waits(trace, timeline),
         streams.announced_waits(trace, timeline),
+        streams.graph_branches(timeline),
         streams.graph_ends(timeline),
+        streams.step_order(timeline),
     ]
     awaited, waiter = (np.concatenate(side) for side in zip(*found, strict=True))
     return awaited, waiter, np.where(np.arange(len(waiter)) < len(found[0][0]), Link.EVENT, Link.INFERRED)

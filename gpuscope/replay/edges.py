@@ -50,6 +50,10 @@ class Link(IntEnum):
     PROGRAM = 12  # a thread's own order, where another thread's work lies between
     JOIN = 13  # a member has reached a collective
     TRANSFER = 14  # from the last member's arrival to a member's end
+    BEFORE_WAIT = 15  # the host's work from a call until a wait that has no call
+    RELEASE = 16  # that wait ends: a result has reached another thread, or a peer's host has arrived
+    TOKENS = 17  # the same from another pipeline stage, which no change to the host can remove
+    SILENCE = 18  # the wait itself, where nothing shows that the thread did no work in it
 
 
 @dataclass(frozen=True, eq=False)
@@ -61,6 +65,7 @@ class Edges(Table):
     cause: Int8  # index into CAUSES
     op: Int64  # whose time this is: the op that runs, or the one being launched
     call: Int64
+    profiler: Int64  # the part of the lag that is the profiler's; MISSING if none
 
 
 @dataclass(frozen=True)

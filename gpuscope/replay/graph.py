@@ -1,7 +1,7 @@
 """The dependency graph of all ranks, and its replay."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 import numpy as np
@@ -14,6 +14,8 @@ from gpuscope.replay.dependencies import Dependencies
 from gpuscope.replay.device_edges import Typical
 from gpuscope.replay.edges import Edges, Link, Nodes
 from gpuscope.replay.ranks import join_ranks
+from gpuscope.replay.releases import add_releases
+from gpuscope.replay.silences import Silences
 from gpuscope.trace import Ints
 
 
@@ -76,6 +78,11 @@ class Graph:
 def assemble(parts: Sequence[Dependencies], timeline: Timeline, matching: Matching) -> Graph:
     nodes = Nodes(len(timeline.ops), len(timeline.calls))
     times, edges = join_ranks(parts, timeline, matching, nodes)
+    calls_before = np.cumsum([0, *(part.nodes.calls for part in parts[:-1])])
+    silences = Silences.concat(
+        [replace(p.silences, call=p.silences.call + n) for p, n in zip(parts, calls_before, strict=True)]
+    )
+    times, edges = add_releases(times, edges, silences, timeline, matching)
     order, floor = _sort(edges.source, edges.target, edges.lag, times)
     typical = Typical(
         median(np.array([part.typical.gap_ns for part in parts])),

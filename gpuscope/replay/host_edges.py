@@ -28,6 +28,8 @@ _MOST_WAKE_NS = 500_000
 _PROMPT_WAKE_NS = 50_000
 # Threads whose calls overlap more often than this run side by side, and do not take turns.
 _MOST_OVERLAP = 0.02
+_LONGEST_RESULT_NS = 200_000
+_OVERLAP_LOOP = r"\): event_loop_overlap"  # SGLang's frame
 
 
 @dataclass(frozen=True, eq=False)
@@ -78,7 +80,7 @@ def host_edges(trace: Trace, timeline: Timeline) -> tuple[list[Edges], HostTimes
         call=rows,
     )
 
-    before = _hand_overs(calls.thread, start, end, previous)
+    before = _hand_overs(calls.thread, timeline.fan_out > 0, start, end, previous)
     spin_op, spin_call = _spins(timeline, start, previous)
     resumed = np.maximum(at(end, before, start), max_by(spin_call, ops.finish[spin_op], size))
     handed = np.flatnonzero((before != previous) & (previous != MISSING))
@@ -112,9 +114,12 @@ def _ordered_times(timeline: Timeline) -> tuple[Ints, Ints]:
     return start, end
 
 
-def _hand_overs(thread: Ints, start: Ints, end: Ints, previous: Ints) -> Ints:
+def _hand_overs(thread: Ints, launches: Mask, start: Ints, end: Ints, previous: Ints) -> Ints:
     """The call that each one follows: its thread's last, unless threads take turns, as autograd's do."""
     switch = np.flatnonzero(thread[1:] != thread[:-1]) + 1
+    # A thread that only waits for results has no turn of its own.
+    launching = np.isin(thread, thread[launches]) if len(switch) else launches
+    switch = switch[launching[switch] & launching[switch - 1]]
     pair = codes(
         np.minimum(thread[switch], thread[switch - 1]), np.maximum(thread[switch], thread[switch - 1])
     )
@@ -146,10 +151,9 @@ def _sync_targets(trace: Trace, timeline: Timeline, end: Ints) -> streams.Pairs:
 
     on_event = calls.of_kind(CallKind.EVENT_SYNC)
     exact = at(streams.awaited_events(trace, timeline), record[on_event])
-    behind = _before_events(trace, timeline, launched) if on_event.any() else exact
-    target[on_event] = np.where(
-        exact != MISSING, exact, at(behind, latest(ops.finish[behind], end[on_event]))
-    )
+    if on_event.any():
+        guess = _guess_events(trace, timeline, launched, np.flatnonzero(on_event), end)
+        target[on_event] = np.where(exact != MISSING, exact, guess)
 
     # A long wait that the guess above does not explain ended with whichever op ended last.
     target[at(ops.finish, target, NEVER) > end] = MISSING
@@ -181,12 +185,27 @@ def _sync_targets(trace: Trace, timeline: Timeline, end: Ints) -> streams.Pairs:
     return op[keep], call[keep]
 
 
-def _before_events(trace: Trace, timeline: Timeline, launched: Ints) -> Ints:
-    """Ops that an event may stand behind: those launched just before one, and downloads."""
-    ops = timeline.ops
+def _guess_events(trace: Trace, timeline: Timeline, launched: Ints, syncs: Ints, end: Ints) -> Ints:
+    """An event may stand behind a download, or an op launched just before it: the last that was done."""
+    ops, calls = timeline.ops, timeline.calls
     recorded = trace.calls.start[named(trace.strings, trace.calls.name, "EventRecord")]
     last = at(ops.in_order, np.searchsorted(launched[ops.in_order], recorded, "right") - 1)
-    return np.flatnonzero(marked(last, len(ops)) | named(timeline.strings, ops.name, "^Memcpy DtoH"))
+    # An offload of the KV cache is a download too, but takes far longer than fetching a result.
+    copy, short = named(timeline.strings, ops.name, "^Memcpy DtoH"), ops.duration <= _LONGEST_RESULT_NS
+    behind = np.flatnonzero(np.where(copy, short, marked(last, len(ops))))
+    guess = at(behind, latest(ops.finish[behind], end[syncs]))
+
+    # Overlap scheduling waits for the result before the newest. With a slow host both are done by then.
+    downloads = np.flatnonzero(copy & short)
+    newest = at(downloads, latest(launched[downloads], calls.start[syncs]))
+    overtakes = at(ops.finish, newest, NEVER) > end[syncs]
+    thread = codes(calls.thread[syncs])
+    overlaps = (np.bincount(thread, overtakes) > 0)[thread]
+    overlaps |= named(trace.strings, np.arange(len(trace.strings)), _OVERLAP_LOOP).any()
+    idle = at(ops.finish, guess, NEVER) <= calls.start[syncs]
+    before = at(calls.start[syncs], previous_in_group(thread), NEVER)
+    older = at(downloads, latest(launched[downloads], before))
+    return np.where(overlaps & idle & ~overtakes & (newest != older), older, guess)
 
 
 def _full_queue(timeline: Timeline, start: Ints, end: Ints) -> tuple[Ints, Ints, Ints]:

@@ -25,6 +25,7 @@ class Path(Table):
     op: Int64
     call: Int64
     rank: Int32
+    edge: Int64
 
     @property
     def running(self) -> Ints:
@@ -48,9 +49,12 @@ class Path(Table):
         return dict(zip(map(str, CAUSES), sum_by(self.cause, ns, len(CAUSES)).tolist(), strict=True))
 
 
-def critical_path(graph: Graph, schedule: Schedule, window: Window) -> Path:
+def critical_path(
+    graph: Graph, schedule: Schedule, window: Window, stretches: Intervals | None = None
+) -> Path:
+    """Each stretch is followed back from its own end. By default they are the window's unbroken ones."""
     timeline, times = window.timeline, schedule.times
-    stretches = window.stretches(schedule.begin, schedule.finish)
+    stretches = stretches or window.stretches(schedule.begin, schedule.finish)
     # Each stretch ends with an op: on the lead, unless the window is everything.
     rows = np.flatnonzero(window.whole | (timeline.ops.rank == window.lead))
     ending = np.concatenate((rows, graph.nodes.finish(rows)))
@@ -67,6 +71,7 @@ def critical_path(graph: Graph, schedule: Schedule, window: Window) -> Path:
         link=at(edges.link, edge),
         op=at(edges.op, edge),
         call=at(edges.call, edge),
+        edge=edge,
     )
     return replace(path, rank=at(timeline.ops.rank, path.op, at(timeline.calls.rank, path.call)))
 

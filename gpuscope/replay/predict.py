@@ -1,4 +1,4 @@
-"""Replays a job with edits, and measures the result."""
+"""Replays a job without the profiler and with edits, and measures the result."""
 
 import math
 from collections.abc import Sequence
@@ -8,22 +8,31 @@ from functools import cached_property
 import numpy as np
 
 from gpuscope.analysis.arrays import at, median
+from gpuscope.analysis.outliers import usual_times
 from gpuscope.analysis.timeline import Phase
 from gpuscope.analysis.window import Window
 from gpuscope.replay.costs import Costs, Edit, Level
+from gpuscope.replay.floor import Floor
 from gpuscope.replay.graph import Schedule
 from gpuscope.replay.model import Model
-from gpuscope.trace import MISSING, Ints
+from gpuscope.trace import MISSING, Ints, Mask
 
-# How much of the recorded host time may remain without the profiler, and how much of that without stacks.
-_HOST_WITHOUT_PROFILER, _HOST_WITHOUT_STACKS = 0.8, 0.625
+# The profiler's cost may be this many times its estimate, at the least and at the most.
+_PROFILER_RANGE = (0.65, 1.35)
+# Tracing may also cost the GPU up to this for each op. Nothing in a trace shows it.
+_MOST_ON_DEVICE_NS = 500
+# Two runs of one program differ by this much, however steady each is.
+_LEAST_DOUBT = 0.02
+# Slow steps that come this often are part of the workload, and count towards gains.
+_RECURRING = 3
 
 
 @dataclass(frozen=True)
 class Timing:
     window_ns: int
-    paced_ns: int  # what speedups compare: the window, without a last step that lacks its pause
+    paced_ns: int  # what speedups compare: the window, without one-off steps and those that lack their gap
     step_ns: dict[Phase, int]  # medians
+    floor_ns: int  # the device work in `paced_ns` that must run in order
 
 
 @dataclass(frozen=True)
@@ -35,68 +44,121 @@ class Gain:
     high: float
 
 
+@dataclass(frozen=True)
+class StepRange:
+    likely_ns: int
+    low_ns: int
+    high_ns: int
+
+
 @dataclass(frozen=True, eq=False)
 class Predictor:
+    """Everything starts from the job without the profiler. With `profiler` 0 it is taken as recorded."""
+
     model: Model
     window: Window
+    profiler: float = 1
 
-    def replay(self, edits: Sequence[Edit], level: Level = Level.LIKELY, host: float = 1) -> Schedule:
-        costs = Costs(self.model, level)
-        if host != 1:
-            costs.scale_host(slice(None), host)
-        for edit in sorted(edits, key=lambda edit: edit.stage):
-            edit.apply(costs)
-        return self.model.graph.replay(costs.lags())
+    def replay(self, edits: Sequence[Edit], level: Level = Level.LIKELY, profiler: float = 1) -> Schedule:
+        return self.model.graph.replay(self._costs(edits, level, profiler).lags())
 
     def time(self, schedule: Schedule) -> Timing:
         window = self.window
         length = window.stretches(schedule.begin, schedule.finish).length
         steps = window.step_times(schedule.begin, schedule.finish)
-        ns = steps.end - steps.start
-        paced = length if window.whole else sum(int(ns[rows].mean() * weight) for rows, weight in self._paced)
-        return Timing(length, paced, {phase: median(ns[rows]) for phase, rows in window.paced.items()})
+        ns, least = steps.end - steps.start, self._floor.step_ns(schedule.lags)
+        medians = {phase: median(ns[rows]) for phase, rows in window.paced.items()}
+        if window.whole:
+            return Timing(length, length, medians, int(least.sum()))
+        return Timing(length, self._total(ns), medians, self._total(least))
 
     def gain(self, edits: Sequence[Edit], after: Timing) -> Gain:
         """Puts a range around the likely timing."""
-        # A profiler slows the host, so the low end supposes a quicker one on both sides.
-        ratios = (
-            ratio(self.baseline, after),
-            ratio(self._unprofiled, self.time(self.replay(edits, Level.LOW, self._host))),
-            ratio(self.baseline, self.time(self.replay(edits, Level.LOW))),
-            ratio(self.baseline, self.time(self.replay(edits, Level.HIGH))),
-        )
-        doubt = 1 + self._sampling_error * bool(edits)
-        return Gain(self.baseline, after, ratios[0], min(ratios) / doubt, max(ratios) * doubt)
+        likely = ratio(self.baseline, after)
+        pairs = [
+            (before, self.time(self.replay(edits, level, profiler)))
+            for profiler, before in self._baselines.items()
+            for level in (Level.LOW, Level.HIGH)
+        ]
+        ratios = [likely, *(ratio(*pair) for pair in pairs)]
+        doubt = 1 + self._sampling_error(next(iter(self.window.phases), None)) * bool(edits)
+        possible = max(before.paced_ns / max(timing.floor_ns, 1) for before, timing in pairs)
+        high = max(likely, min(max(ratios) * doubt, possible))
+        return Gain(self.baseline, after, likely, min(ratios) / doubt, high)
+
+    def step_ranges(self, edits: Sequence[Edit], likely: Timing, profiled: Timing) -> dict[Phase, StepRange]:
+        """Each phase's step without the profiler, after the edits. `profiled` is the same with it."""
+        little, much = _PROFILER_RANGE
+        hopeful = self._costs(edits, Level.HIGH, much)
+        timeline = self.model.timeline
+        if not (timeline.on_cpu or any(process.synthetic for process in timeline.processes.values())):
+            hopeful.run[:] -= np.minimum(hopeful.run / 2, _MOST_ON_DEVICE_NS)
+        ends = (self.model.graph.replay(hopeful.lags()), self.replay(edits, Level.LOW, little))
+        low, high = (self.time(schedule).step_ns for schedule in ends)
+        found = {}
+        for phase, ns in likely.step_ns.items():
+            doubt = 1 + max(self._sampling_error(phase), _LEAST_DOUBT)
+            # A quicker host may meet a wait that held nothing up in the recording, and so left no sign.
+            high[phase] = max(high[phase], round(ns + (1 - little) * (profiled.step_ns[phase] - ns)))
+            found[phase] = StepRange(
+                ns, round(min(low[phase], ns / doubt)), round(max(high[phase], ns * doubt))
+            )
+        return found
 
     @cached_property
-    def _sampling_error(self) -> float:
-        """Two standard errors of the main phase's step time, as a share: other steps would differ."""
-        for phase, rows in self.window.phases.items():
-            return 2 * (self.window.noise(phase) or 0) / math.sqrt(len(rows))
-        return 0
+    def unedited(self) -> Schedule:
+        return self.replay(())
 
     @cached_property
-    def baseline(self) -> Timing:
+    def recorded(self) -> Timing:
         return self.time(self.model.graph.recorded)
 
     @cached_property
-    def _host(self) -> float:
-        stacks = any(process.stacks for process in self.model.timeline.processes.values())
-        measured = None if self.model.timeline.on_cpu else self.model.side.calibration
-        share = measured.host_without_profiler if measured else _HOST_WITHOUT_PROFILER
-        return share * (_HOST_WITHOUT_STACKS if stacks else 1)
+    def baseline(self) -> Timing:
+        return self.time(self.unedited)
 
     @cached_property
-    def _unprofiled(self) -> Timing:
-        return self.time(self.replay((), host=self._host))
+    def outliers(self) -> Mask:
+        """Among the lead's steps."""
+        return usual_times(self.window)[1]
+
+    def _costs(self, edits: Sequence[Edit], level: Level, profiler: float) -> Costs:
+        costs = Costs(self.model, level, profiler * self.profiler)
+        for edit in sorted(edits, key=lambda edit: edit.stage):
+            edit.apply(costs)
+        return costs
+
+    def _sampling_error(self, phase: Phase | None) -> float:
+        """Two standard errors of a phase's step time, as a share: other steps would differ."""
+        if phase is None:
+            return 0
+        return 2 * (self.window.noise(phase) or 0) / math.sqrt(len(self.window.phases[phase]))
+
+    @cached_property
+    def _baselines(self) -> dict[float, Timing]:
+        """By how many times its estimate the profiler cost."""
+        if not (self.profiler and (self.model.graph.edges.profiler > 0).any()):
+            return {1: self.baseline}
+        return {profiler: self.time(self.replay((), profiler=profiler)) for profiler in _PROFILER_RANGE}
+
+    @cached_property
+    def _floor(self) -> Floor:
+        return Floor.of(self.window)
+
+    def _total(self, ns: Ints) -> int:
+        return sum(int(ns[rows].mean() * weight) for rows, weight in self._paced)
 
     @cached_property
     def _paced(self) -> list[tuple[Ints, int]]:
         """For each phase, the steps that show its pace, and how many steps they stand for."""
         followed = self.model.timeline.steps.next_op[self.window.steps] != MISSING
         cut_short = ~followed & at(followed, np.arange(len(followed)) - 1, False)
-        phases = self.window.phases.values()
-        return [(rows if cut_short[rows].all() else rows[~cut_short[rows]], len(rows)) for rows in phases]
+        found = []
+        for rows in self.window.phases.values():
+            slow = self.outliers[rows]
+            kept = rows if slow.sum() >= _RECURRING else rows[~slow]
+            found.append((kept if cut_short[kept].all() else kept[~cut_short[kept]], len(rows)))
+        return found
 
 
 def ratio(before: Timing, after: Timing) -> float:

@@ -3,6 +3,7 @@
 import numpy as np
 
 from gpuscope.analysis.arrays import (
+    FOREVER,
     NEVER,
     at,
     codes,
@@ -11,11 +12,13 @@ from gpuscope.analysis.arrays import (
     latest,
     marked,
     max_by,
+    min_by,
     named,
     previous_in_group,
     row_of,
     run_starts,
 )
+from gpuscope.analysis.idle import MOST_GAP_NS
 from gpuscope.analysis.timeline import CallKind, Timeline, Work
 from gpuscope.rules import Role
 from gpuscope.trace import MISSING, Ints, Mask, SyncKind, Trace
@@ -25,6 +28,7 @@ Pairs = tuple[Ints, Ints]  # awaited ops, and the ops that waited for them
 # An op that starts this soon after another's end was waiting for it.
 _JUST_AFTER_NS = 12_000
 _MOST_PATTERNS = 64
+_FEW_BLOCKS = 4
 
 
 def launch_times(timeline: Timeline) -> Ints:
@@ -82,6 +86,39 @@ def announced_waits(trace: Trace, timeline: Timeline) -> Pairs:
     return possible(ops, np.concatenate((at(rows, other_stream), moved)), np.tile(rows[place], 2))
 
 
+def graph_branches(timeline: Timeline) -> Pairs:
+    """A graph's edges leave no record, and its nodes may be reported on any stream.
+
+    So a node that does not follow its own stream directly is taken to need the node that finished last
+    before it, and a graph's first nodes to need the work that was launched before the graph.
+    """
+    ops = timeline.ops
+    rows = np.flatnonzero(timeline.launched_by(CallKind.GRAPH_LAUNCH))
+    if not len(rows):
+        return rows, rows
+    rows = rows[np.argsort(ops.launch[rows], kind="stable")]
+    opens = run_starts(ops.launch[rows])
+    graph, origin = np.cumsum(opens) - 1, ops.begin[rows[opens]]
+    # Laid end to end, all replays can be searched at once.
+    length = max_by(graph, ops.finish[rows], len(origin)) - origin + 1
+    shift = (np.cumsum(length) - length - origin)[graph]
+    last = at(rows, latest(ops.finish[rows] + shift, ops.begin[rows] + shift))
+    inner = (at(ops.launch, last) == ops.launch[rows]) & (last != rows)
+    # A copy on another stream may have been launched last, and nothing need wait for that.
+    computes = ~ops.plays(Role.COPY, Role.COMMUNICATION)[ops.in_order]
+    earlier = at(ops.in_order, last_where(computes)[min_by(graph, ops.order[rows], len(origin))])
+    return possible(ops, np.where(inner, last, earlier[graph]), rows)
+
+
+def step_order(timeline: Timeline) -> Pairs:
+    """A step's first layer needs the step before: its tokens, or at least its cache and its buffers."""
+    ops, size = timeline.ops, len(timeline.steps)
+    rows = np.flatnonzero((ops.layer != MISSING) & ~ops.plays(Role.COPY, Role.COMMUNICATION))
+    first, last = min_by(ops.step[rows], rows, size)[1:], max_by(ops.step[rows], rows, size)[:-1]
+    both = (first != FOREVER) & (last != NEVER)
+    return possible(ops, last[both], first[both])
+
+
 def graph_ends(timeline: Timeline) -> Pairs:
     """What follows a graph waits for all of its branches."""
     ops = timeline.ops
@@ -90,6 +127,23 @@ def graph_ends(timeline: Timeline) -> Pairs:
     last = max_by(branch, rows, int(branch.max(initial=MISSING)) + 1)
     after = max_by(ops.launch[rows], ops.order[rows], len(timeline.calls))[ops.launch[last]] + 1
     return possible(ops, last, at(ops.in_order, after))
+
+
+def can_delay(timeline: Timeline, other: Ints, late: Ints, ready: Ints) -> Mask:
+    """Whether each late op can have waited for the other, which may lie in a small gap by chance."""
+    ops = timeline.ops
+    in_graph = timeline.launched_by(CallKind.GRAPH_LAUNCH)[late]
+    # Once a graph has begun, its nodes need only each other.
+    inner = in_graph & (at(timeline.calls.first_op, ops.launch[late]) != late)
+    sibling = in_graph & (at(ops.launch, other) == ops.launch[late])
+    copy, blocks = at(ops.plays(Role.COPY), other, False), at(ops.blocks, other)
+    long = ops.begin[late] - ready[late] > MOST_GAP_NS
+    feeds = (at(ops.order, other) < ops.order[late]) & ~inner & (long | ~copy)
+    # To keep an op off the SMs, a kernel must have had many of them from the start.
+    crowds = ~copy & ((blocks == MISSING) | (blocks > _FEW_BLOCKS))
+    crowds &= long | (at(ops.begin, other) <= ready[late] + _JUST_AFTER_NS // 4)
+    mask: Mask = (other != MISSING) & (sibling | feeds | crowds)
+    return mask
 
 
 def just_finished(ops: Work, late: Ints, ready: Ints) -> Ints:

@@ -1,7 +1,8 @@
 """The diagnosis of one recording."""
 
+from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
 from typing import Any
 
@@ -17,17 +18,19 @@ from gpuscope.analysis.imbalance import imbalance_by_layer
 from gpuscope.analysis.launches import Launches
 from gpuscope.replay.blame import PathSummary
 from gpuscope.replay.edges import CAUSES, Cause, Link
+from gpuscope.replay.pace import find_pace, step_paths, stretches_of, typical_steps
 from gpuscope.replay.path import Path, critical_path
 from gpuscope.replay.predict import Predictor
 from gpuscope.results.breakdown import Breakdown, batch_frame, break_down, phase_frame
 from gpuscope.results.loading import Paths, recorded
+from gpuscope.results.outliers import outlier_findings, outlier_frame
 from gpuscope.results.recording import Recording, health_frame
 from gpuscope.results.routing import Routing, routing_in
 from gpuscope.results.serving import Serving, serving_in
 from gpuscope.results.sharing import Sharing, sharing_in
 from gpuscope.results.telemetry import Telemetry, telemetry_in
 from gpuscope.trace import Finding
-from gpuscope.units import percent
+from gpuscope.units import percent, step_name
 
 _MOST_UNEXPLAINED = 0.1
 
@@ -56,6 +59,7 @@ class Analysis:
     recommendations: tuple[Recommendation, ...] = ()
     plan: Plan | None = None
     within_noise: dict[str, float] = field(default_factory=dict)
+    outliers: pd.DataFrame = field(default_factory=_empty)
     _path: Path = field(default_factory=Path.of)
     _proposals: tuple[Proposal, ...] = ()
     _predictor: Predictor | None = None
@@ -130,23 +134,37 @@ def analyze(source: Paths | Recording, *, window: str = "steps") -> Analysis:
     predictor = recording._predictor(window)
     chosen, timeline = predictor.window, model.timeline
     trace = partial(critical_path, model.graph, model.graph.recorded)
-    path = trace(chosen)
-    case = Case(model, chosen, path, summarise_collectives(timeline, model.matching, chosen.ops, model.rules))
+    path, steady = trace(chosen), step_paths(predictor)
+    typical = steady.clipped(stretches_of(predictor, typical_steps(predictor)))
+    collectives = summarise_collectives(timeline, model.matching, chosen.ops, model.rules)
+    case = Case(model, chosen, path, typical, collectives)
     inputs = case, predictor, recording.environment
     with ThreadPoolExecutor(1, "gpuscope-advise") as pool:
         advising = pool.submit(advise, case, predictor)
-        total = break_down(chosen, path)
-        phases = {} if chosen.whole else chosen.by_phase
-        by_phase = {
-            str(phase): total
-            if len(phases) == 1
-            else break_down(own, path if own is chosen else trace(own), phase)
-            for phase, own in phases.items()
-        }
+        total = break_down(chosen, path, find_pace(predictor, steady))
+        by_phase, unprofiled = {}, {}
+        windows = list({id(own): own for own in (chosen, *chosen.by_phase.values())}.values())
+        for own in windows:
+            timer = predictor if own is chosen else replace(predictor, window=own)
+            phases = [phase for phase, each in chosen.by_phase.items() if each is own]
+            ranges = timer.step_ranges((), timer.baseline, timer.recorded)
+            unprofiled |= {phase: ranges[phase] for phase in phases}
+            if len(chosen.by_phase) == 1 and not chosen.whole:
+                by_phase = {str(phases[0]): total}
+            elif not chosen.whole:
+                paths = (path, steady) if own is chosen else (trace(own), step_paths(timer))
+                for phase in phases:
+                    by_phase[str(phase)] = break_down(own, paths[0], find_pace(timer, paths[1], phase), phase)
+        outliers = outlier_frame(model.graph, [] if chosen.whole else windows)
         sharing, serving, telemetry = sharing_in(*inputs), serving_in(*inputs), telemetry_in(*inputs)
         advice = advising.result()
     layout = [serving.recommendation] if serving and serving.recommendation else []
-    doubts = [*check_window(chosen), *(telemetry.findings if telemetry else ())]
+    doubts = [
+        *check_window(chosen),
+        *outlier_findings(outliers),
+        *_contradictions(by_phase or {"unknown": total}),
+        *(telemetry.findings if telemetry else ()),
+    ]
     findings = [*model.findings(), *((None, finding) for finding in doubts)]
     if (share := case.share(Cause.UNEXPLAINED)) > _MOST_UNEXPLAINED:
         findings.append((None, _unexplained(share)))
@@ -154,7 +172,7 @@ def analyze(source: Paths | Recording, *, window: str = "steps") -> Analysis:
         recording,
         "all" if chosen.whole else "steps",
         health_frame(findings),
-        phase_frame(chosen, by_phase),
+        phase_frame(chosen, by_phase, unprofiled),
         batch_frame(chosen),
         total,
         by_phase,
@@ -167,10 +185,23 @@ def analyze(source: Paths | Recording, *, window: str = "steps") -> Analysis:
         tuple(sorted((*advice.recommendations, *layout), key=lambda each: -each.speedup)),
         advice.plan,
         advice.within_noise,
+        outliers,
         path,
         advice.proposals,
         predictor,
     )
+
+
+def _contradictions(parts: dict[str, Breakdown]) -> Iterator[Finding]:
+    for phase, part in parts.items():
+        if busy := part._pace.contradicted:
+            yield Finding(
+                "path_disagrees",
+                f"The critical path of a {step_name(phase)} runs through the host, yet the GPU is busy for "
+                f"{percent(busy)} of it. Either the host waits for something that left no record, or the two "
+                "are evenly matched. So there is no verdict, and gains from faster kernels may be too low.",
+                "Record every rank, with Python stacks, which show where a thread waits.",
+            )
 
 
 def _unexplained(share: float) -> Finding:

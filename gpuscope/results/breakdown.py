@@ -13,8 +13,12 @@ from gpuscope.analysis.launches import Launches, launch_overhead
 from gpuscope.analysis.timeline import PHASES, Phase
 from gpuscope.analysis.window import Window
 from gpuscope.replay.blame import PathSummary, summarise_path
+from gpuscope.replay.pace import Pace
 from gpuscope.replay.path import Path
+from gpuscope.replay.predict import StepRange
 from gpuscope.trace import MISSING, Ints, Mask
+
+UNPROFILED = "unprofiled_ns unprofiled_low_ns unprofiled_high_ns"
 
 
 @dataclass(frozen=True, eq=False)
@@ -27,9 +31,19 @@ class Breakdown:
     devices: pd.DataFrame
     launches: Launches | None  # None on a CPU
     overlap: pd.DataFrame
+    _pace: Pace
+
+    @property
+    def unprofiled_path(self) -> PathSummary:
+        """A total over `typical_steps`, replayed without the profiler. The verdict comes from this."""
+        return self._pace.path
+
+    @property
+    def typical_steps(self) -> int:
+        return self._pace.steps
 
 
-def break_down(window: Window, path: Path, phase: Phase | None = None) -> Breakdown:
+def break_down(window: Window, path: Path, pace: Pace, phase: Phase | None = None) -> Breakdown:
     timeline, held, stretches = window.timeline, window.ops, None
     steps = window.steps
     if phase is not None:
@@ -42,14 +56,17 @@ def break_down(window: Window, path: Path, phase: Phase | None = None) -> Breakd
     return Breakdown(
         len(steps),
         sum(gpus.get(rank, 1) for rank in stepped.tolist()),
-        summarise_path(timeline, path, stretches),
+        replace(summarise_path(timeline, path, stretches), bound=pace.path.bound),
         devices,
         None if timeline.on_cpu else launch_overhead(timeline, held, _opens(window, held)),
         communication_overlap(timeline, held),
+        pace,
     )
 
 
-def phase_frame(window: Window, by_phase: dict[str, Breakdown]) -> pd.DataFrame:
+def phase_frame(
+    window: Window, by_phase: dict[str, Breakdown], unprofiled: dict[Phase, StepRange]
+) -> pd.DataFrame:
     """Medians over the lead rank's steps. `noise` is their spread, as a share."""
 
     def usual(values: Ints) -> int | None:
@@ -63,6 +80,7 @@ def phase_frame(window: Window, by_phase: dict[str, Breakdown]) -> pd.DataFrame:
                 "phase": str(phase),
                 "steps": len(steps),
                 "step_ns": median(own.step_ns[own.paced[phase]]),
+                **unprofiled_columns(unprofiled[phase]),
                 "noise": own.noise(phase),
                 "tokens": usual(steps.tokens),
                 "requests": usual(steps.requests),
@@ -70,7 +88,11 @@ def phase_frame(window: Window, by_phase: dict[str, Breakdown]) -> pd.DataFrame:
                 "bound": by_phase[phase].critical_path.bound if by_phase else None,
             }
         )
-    return frame(records, "phase steps step_ns noise tokens requests layers bound")
+    return frame(records, "phase steps step_ns noise tokens requests layers bound " + UNPROFILED)
+
+
+def unprofiled_columns(step: StepRange) -> dict[str, int]:
+    return dict(zip(UNPROFILED.split(), (step.likely_ns, step.low_ns, step.high_ns), strict=True))
 
 
 def batch_frame(window: Window) -> pd.DataFrame:

@@ -12,7 +12,17 @@ from gpuscope.replay.path import Path
 from gpuscope.results.lanes import Slices, Track
 from gpuscope.trace import MISSING, Floats, Ints, Mask
 
-_ON_HOST = (Link.WAKE, Link.QUEUE, Link.SPIN, Link.CALL, Link.HOST, Link.PROGRAM)
+_ON_HOST = (
+    Link.WAKE,
+    Link.QUEUE,
+    Link.SPIN,
+    Link.CALL,
+    Link.HOST,
+    Link.PROGRAM,
+    Link.BEFORE_WAIT,
+    Link.RELEASE,
+    Link.TOKENS,
+)
 
 
 @dataclass(frozen=True)

@@ -153,8 +153,7 @@ def _fit_recording(recording: "Recording") -> Evidence:
     found = steps_to_fit(model, recording._predictor("steps").window)
     if not any(steps.decodes.any() for steps in found):
         raise InputError(recording.source, "has no decode step with a batch size", _HOW_TO_RECORD)
-    stacks = any(process.stacks for process in model.timeline.processes.values())
-    fitted = fit_trace(found, 0.5 if stacks else 0.8)
+    fitted = fit_trace(found)
     chunk = max((steps.lane[steps.chunked].max() for steps in found if steps.chunked.any()), default=0)
     gpu = model.rules.gpu(recording.environment.get("gpu"))
     evidence = Evidence(fitted, gpu=gpu, chunk=int(np.nan_to_num(chunk)))

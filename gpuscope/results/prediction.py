@@ -22,6 +22,7 @@ from gpuscope.replay.edits.overlap import exposed_transfers, overlap
 from gpuscope.replay.edits.scale import scale, speed_up_link
 from gpuscope.replay.path import Path, critical_path
 from gpuscope.replay.predict import Predictor
+from gpuscope.results.breakdown import UNPROFILED, unprofiled_columns
 from gpuscope.results.loading import Paths, recorded
 from gpuscope.results.recording import Recording
 from gpuscope.rules import Role, Trait
@@ -30,7 +31,11 @@ from gpuscope.trace import MISSING, Mask
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Prediction:
-    """What `gpuscope.whatif` returns. Step times are medians for `phase`, the one with the most time."""
+    """What `gpuscope.whatif` returns. Step times are medians for `phase`, the one with the most time.
+
+    The speedup, and the `unprofiled` columns of `phases`, are without the profiler. The other times are
+    what a second recording would show.
+    """
 
     baseline_ns: int
     predicted_ns: int
@@ -112,30 +117,34 @@ def predict(
     """`found` has each change's kind with its edit, or with the reason that it has nothing to act on."""
     edits = [edit for _, edit in found if isinstance(edit, Edit)]
     kinds = [kind for kind, edit in found if isinstance(edit, Edit)]
-    schedule = predictor.replay(edits)
-    gain = predictor.gain(edits, predictor.time(schedule))
-    before, after, graph = gain.before.step_ns, gain.after.step_ns, predictor.model.graph
+    gain = predictor.gain(edits, predictor.time(predictor.replay(edits)))
+    schedule = predictor.replay(edits, profiler=0)
+    recorded, replayed = predictor.recorded, predictor.time(schedule)
+    unprofiled, graph = predictor.step_ranges(edits, gain.after, replayed), predictor.model.graph
+    before, after = recorded.step_ns, replayed.step_ns
     records = [
         {
             "phase": str(phase),
             "steps": len(rows),
             "baseline_step_ns": before[phase],
             "predicted_step_ns": after[phase],
+            "baseline_unprofiled_ns": gain.before.step_ns[phase],
+            **unprofiled_columns(unprofiled[phase]),
         }
         for phase, rows in predictor.window.phases.items()
     ]
     phase = next(iter(before), None)
     old, new = (critical_path(graph, each, predictor.window) for each in (graph.recorded, schedule))
     return Prediction(
-        gain.before.window_ns,
-        gain.after.window_ns,
+        recorded.window_ns,
+        replayed.window_ns,
         None if phase is None else str(phase),
         None if phase is None else before[phase],
         None if phase is None else after[phase],
         gain.speedup,
         gain.low,
         gain.high,
-        frame(records, "phase steps baseline_step_ns predicted_step_ns"),
+        frame(records, "phase steps baseline_step_ns predicted_step_ns baseline_unprofiled_ns " + UNPROFILED),
         old.by_cause(old.end - old.start),
         new.by_cause(new.end - new.start),
         tuple(edit.assumption for edit in edits),

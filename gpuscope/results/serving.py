@@ -45,7 +45,7 @@ class Serving:
 def serving_in(case: Case, predictor: Predictor, environment: dict[str, str]) -> Serving | None:
     if case.window.whole or not _SERVING & case.window.phases.keys():
         return None
-    steps = worker_steps(case.model, case.window, case.path)
+    steps = worker_steps(predictor)
     length, traffic = max(steps.ns.sum(), 1), int(steps.expert_traffic_ns.sum())
     found = Serving(
         int(steps.prefills.sum()),

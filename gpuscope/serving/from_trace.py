@@ -9,7 +9,7 @@ from gpuscope.analysis.arrays import groups
 from gpuscope.analysis.timeline import PHASES, Phase
 from gpuscope.analysis.window import Window
 from gpuscope.replay.model import Model
-from gpuscope.replay.path import critical_path
+from gpuscope.replay.predict import Predictor
 from gpuscope.serving.calibration import DRAWS, Calibration, Equations, loosened, solve
 from gpuscope.serving.steps import WorkerSteps, worker_steps
 from gpuscope.serving.steptime import (
@@ -34,6 +34,8 @@ from gpuscope.trace import Floats, Mask
 # For each part, where the steps do not show it: the share of a prefill step that its tokens do not change.
 _FIXED_SHARE = (0.1, 0.2, 0.2, 0.9)
 _LEAST_ERROR = 0.05
+# The host's time without the profiler is an estimate, and may be off by these factors.
+_HOST_RANGE = (0.8, 1.25)
 
 
 def steps_to_fit(model: Model, window: Window) -> list[WorkerSteps]:
@@ -42,7 +44,7 @@ def steps_to_fit(model: Model, window: Window) -> list[WorkerSteps]:
         return []
 
     def seen_from(view: Window) -> WorkerSteps:
-        return worker_steps(model, view, critical_path(model.graph, model.graph.recorded, view))
+        return worker_steps(Predictor(model, view))
 
     found, steps = [seen_from(window)], model.timeline.steps
     for phase, held in ((Phase.DECODE, found[0].decodes), (Phase.PREFILL, found[0].prefills)):
@@ -53,8 +55,8 @@ def steps_to_fit(model: Model, window: Window) -> list[WorkerSteps]:
     return found
 
 
-def fit_trace(found: Sequence[WorkerSteps], host_left: float) -> Calibration:
-    """Needs decode steps. `host_left` is the least share of host time that remains without the profiler."""
+def fit_trace(found: Sequence[WorkerSteps]) -> Calibration:
+    """Needs decode steps."""
     names = ("batch", "context", "prompt", "lane", "pairs", "part_ns")
     usable = [(steps.decodes | steps.prefills) & ~np.isnan(steps.batch) & (steps.ns > 0) for steps in found]
     batch, context, prompt, lane, pairs, part_ns = (
@@ -80,7 +82,7 @@ def fit_trace(found: Sequence[WorkerSteps], host_left: float) -> Calibration:
         # The fit passes over stalls and slow steps, but they are part of the time that serving takes.
         solutions[:, part] *= np.clip(times.sum() / max((own @ solutions[0, part]).sum(), 1e-12), 1, 1.25)
     solutions[:, HOST, FIXED] = solutions[:, HOST, FIXED].clip(1e-6)
-    solutions[1:, HOST] *= random.permutation(np.linspace(host_left, 1, DRAWS))[:, None]
+    solutions[1:, HOST] *= random.permutation(np.linspace(*_HOST_RANGE, DRAWS))[:, None]
     best, *others = (StepModel(each, knots, worker.gpus, worker.data_parallel) for each in solutions)
     error = float(np.median(np.abs(design @ best.total / ms.sum(1) - 1)))
     return Calibration(
@@ -130,7 +132,7 @@ def _prior(design: Floats, times: Floats, knots: Floats, part: int) -> Equations
 
 
 def _doubts(batches: Floats, prompts: Floats, has_context: bool) -> Iterator[str]:
-    yield "These steps ran under a profiler, so latencies err high. Benchmark results do not have that fault."
+    yield "Step times are the trace's, less an estimate of the profiler's cost. Benchmark results need none."
     if batches.max() < 2 * batches.min():
         yield (
             f"Decode steps hold only about {batches.mean():.0f} requests, so how they grow with the batch is "

@@ -96,11 +96,6 @@ class Calibration:
     to_host_gbps: float | None = None
     peer_gbps: float | None = None
 
-    @property
-    def host_without_profiler(self) -> float:
-        """The share of a launching host's time that remains once the profiler is off."""
-        return min(self.launch_ns / max(self.profiled_launch_ns, 1), 1)
-
 
 @dataclass(frozen=True, eq=False)
 class SideTables:

@@ -9,7 +9,7 @@ import numpy as np
 from gpuscope.analysis.arrays import at, groups
 from gpuscope.analysis.timeline import ROLES, SYNCS, CallKind, Timeline
 from gpuscope.replay.costs import Costs, Edit
-from gpuscope.replay.edits.cpu import calls_of, without_profiler
+from gpuscope.replay.edits.cpu import calls_of
 from gpuscope.replay.model import Model
 from gpuscope.rules import COLLECTIVES, Role, Trait
 from gpuscope.trace import MISSING, Ints, Mask, OpKind
@@ -89,7 +89,7 @@ def fuse(model: Model, chains: list[Chain]) -> Edit:
     )
     if on_cpu:
         assumption += " Each chain pays for a call into torch.compile; at the high end, none does."
-    return without_profiler(model, Edit(apply, assumption, stage=1))
+    return Edit(apply, assumption, stage=1)
 
 
 def _compile(costs: Costs, leaders: Ints, followers: Ints) -> None:

@@ -12,6 +12,7 @@ from gpuscope.replay.costs import Costs, Edit
 from gpuscope.replay.edges import Link
 from gpuscope.replay.edits.host import DATA_LOADING, gaps_before_calls
 from gpuscope.replay.model import Model
+from gpuscope.replay.profiler import GRAPH_LAUNCH_NS
 from gpuscope.trace import MISSING, Ints, Mask
 from gpuscope.trace.side import Calibration
 
@@ -20,7 +21,7 @@ from gpuscope.trace.side import Calibration
 class _GraphCosts:
     """Each triple is low, likely and high. The defaults are for a machine that was not measured."""
 
-    launch_ns: float = 10_000
+    launch_ns: float = GRAPH_LAUNCH_NS
     # What each node adds to the launch call: much under a profiler and on older drivers, else nothing.
     node_ns: tuple[float, float, float] = (1_500, 0, 0)
     # Published gaps between kernels, in a graph and in a stream: 0.5 and 0.9 us, 1.3 and 2.1 us.

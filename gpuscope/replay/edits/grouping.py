@@ -8,7 +8,7 @@ from gpuscope.analysis.arrays import at, last_where, marked, max_by, min_by, run
 from gpuscope.analysis.intervals import Intervals
 from gpuscope.analysis.timeline import SYNCS, CallKind
 from gpuscope.replay.costs import Costs, Edit
-from gpuscope.replay.edits.cpu import calls_of, without_profiler
+from gpuscope.replay.edits.cpu import calls_of
 from gpuscope.replay.model import Model
 from gpuscope.rules import Role, Trait
 from gpuscope.trace import MISSING, Ints, Mask
@@ -56,7 +56,7 @@ def find_loops(model: Model) -> Loops:
 def group_experts(model: Model, loops: Loops) -> Edit:
     timeline = model.timeline
     if timeline.on_cpu:
-        return without_profiler(model, _group_on_cpu(model, loops))
+        return _group_on_cpu(model, loops)
     ops, places = timeline.ops, np.arange(len(loops.ops))
     place = places - np.maximum.accumulate(np.where(run_starts(loops.loop), places, 0))
     merged = loops.ops[place >= _GROUPED_LAUNCHES]

@@ -39,6 +39,8 @@ def find_waits(timeline: Timeline) -> Waits:
     # torch follows a copy from pageable memory with a stream sync.
     pageable = uploads | (np.append(False, uploads[:-1])[: len(calls)] & calls.of_kind(CallKind.STREAM_SYNC))
     syncs = calls.of_kind(*SYNCS, CallKind.BLOCKING_COPY) & ~pageable & real
+    # One that no launch follows, as when the profiler stops, holds nothing up.
+    syncs &= at(calls.rank, next_where(timeline.fan_out > 0)) == calls.rank
     inside = timeline.in_model | (len(timeline.steps) == 0)
     # The first layer's own sync comes before its first kernel, but from the same place as the others'.
     site = codes(calls.name, calls.operator, calls.frame)

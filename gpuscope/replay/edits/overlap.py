@@ -6,7 +6,6 @@ from gpuscope.analysis.arrays import at, marked, run_starts
 from gpuscope.analysis.devices import busy, by_device, held_sms
 from gpuscope.analysis.timeline import CallKind, Timeline
 from gpuscope.replay.costs import Costs, Edit
-from gpuscope.replay.edits.cpu import without_profiler
 from gpuscope.replay.edits.scale import collective_ns
 from gpuscope.replay.model import Model
 from gpuscope.rules import Role, Trait
@@ -84,7 +83,7 @@ def overlap(model: Model, exposed: Mask) -> Edit:
         "Two micro-batches take turns. Each reads the weights again, launches double, and compute loses "
         f"the {'cores' if timeline.on_cpu else 'SMs'} that communication holds."
     )
-    return without_profiler(model, Edit(apply, assumption, stage=2))
+    return Edit(apply, assumption, stage=2)
 
 
 def _routed_share(model: Model) -> float | None:

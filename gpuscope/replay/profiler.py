@@ -1,0 +1,142 @@
+"""What the profiler cost the host: a price for each event, read from the trace, times the events recorded.
+
+The factors come from `python -m benchmarks.unprofiled`; docs/replay.md says which prices are assumed.
+"""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from gpuscope.analysis.arrays import at, groups, median, named
+from gpuscope.analysis.intervals import Intervals
+from gpuscope.analysis.launches import PROFILER_WORK
+from gpuscope.analysis.timeline import CallKind, Timeline
+from gpuscope.trace import Floats, Ints, SpanKind, Trace
+from gpuscope.trace.side import Calibration
+
+# Each does next to nothing but call `as_strided`, so its own time is what recording that call cost.
+_VIEWS = "^aten::(select|slice|transpose|permute|unsqueeze|squeeze|expand)$"
+_FEWEST_SAMPLES = 8
+# An op costs more than a view shows, since its records also push the program out of the caches.
+_VIEWS_AN_OP = 1.2
+# The quickest tenth of frames begin one stamp after their caller, and a frame has two stamps.
+_QUICKEST, _STAMPS_A_FRAME = 10, 2
+_OPS_A_MARK = 3
+# For a trace with too few views: the median over the published GPU traces that have enough.
+_USUAL_OP_NS = 2_000
+# With no profiler, a graph of any size is launched in about this time.
+GRAPH_LAUNCH_NS = 10_000
+# However densely events lie, the program did something between them.
+_MOST_OF_A_GAP, _MOST_OF_A_CALL = 0.9, 0.5
+
+
+@dataclass(frozen=True)
+class Prices:
+    op_ns: float
+    frame_ns: float
+    call_ns: float  # of an API call that launches work
+    query_ns: float  # of any other
+
+
+@dataclass(frozen=True, eq=False)
+class Events:
+    """When one thread's events of one price began or ended, in order."""
+
+    price_ns: float
+    stamps: Ints
+
+
+@dataclass(frozen=True, eq=False)
+class Overhead:
+    """The profiler's time on each thread of a rank."""
+
+    prices: Prices
+    events: dict[int, list[Events]]
+    own_work: Intervals  # what the profiler reports of itself, such as getting a buffer
+
+    def between(self, thread: Ints, start: Ints, end: Ints) -> Ints:
+        """Half of an event's price falls at its start and half at its end."""
+        ns = np.zeros(len(thread))
+        for rows in groups(thread):
+            for each in self.events.get(int(thread[rows[0]]), ()):
+                stamps = np.searchsorted(each.stamps, end[rows], "right")
+                ns[rows] += (stamps - np.searchsorted(each.stamps, start[rows])).clip(0) * each.price_ns / 2
+        return np.minimum(ns, _MOST_OF_A_GAP * (end - start).clip(0)).astype(np.int64)
+
+
+def find_overhead(trace: Trace, timeline: Timeline, measured: Calibration | None) -> Overhead:
+    spans, calls, prices = trace.spans, trace.calls, _prices(trace, measured)
+    by_kind = {
+        SpanKind.OP: prices.op_ns,
+        SpanKind.ANNOTATION: prices.op_ns * _OPS_A_MARK,
+        SpanKind.PYTHON: prices.frame_ns,
+    }
+    events: dict[int, list[Events]] = {int(thread): [] for thread in np.unique(timeline.calls.thread)}
+    # A thread that polls is waiting, so its polls are no sign of work.
+    queries = ~np.isin(calls.correlation, timeline.calls.correlation)
+    queries &= ~named(trace.strings, calls.name, "(Event|Stream)Query")
+    for thread, found in events.items():
+        mine = spans.thread == thread
+        for kind, price in by_kind.items():
+            rows = mine & (spans.kind == kind)
+            found.append(Events(price, np.sort(np.concatenate((spans.start[rows], spans.end[rows])))))
+        rows = queries & (calls.thread == thread)
+        found.append(Events(prices.query_ns, np.sort(np.concatenate((calls.start[rows], calls.end[rows])))))
+    own = spans.take(spans.kind == SpanKind.OVERHEAD)
+    own = own.take(named(trace.strings, own.name, PROFILER_WORK))
+    return Overhead(prices, events, Intervals.union(own.start, own.end))
+
+
+def in_calls(overhead: Overhead, timeline: Timeline, cost: Ints, measured: Calibration | None) -> Ints:
+    """The profiler's part of each call's `cost`, which is its time without waits."""
+    calls, nodes = timeline.calls, timeline.fan_out
+    launches = calls.of_kind(CallKind.LAUNCH, CallKind.GRAPH_LAUNCH, CallKind.BLOCKING_COPY)
+    ns: Floats = np.minimum(overhead.prices.call_ns, _MOST_OF_A_CALL * cost) * launches
+    # Where a replay is recorded as one op, its nodes were not instrumented.
+    graphs = np.flatnonzero(calls.of_kind(CallKind.GRAPH_LAUNCH) & (nodes > 1))
+    bare = measured.graph_launch_ns + nodes[graphs] * measured.graph_node_ns if measured else GRAPH_LAUNCH_NS
+    # HIP submits a graph node by node, so much of its call's time is there without a profiler too.
+    share = np.where(named(timeline.strings, calls.name[graphs], "^hip"), _MOST_OF_A_CALL, 1)
+    ns[graphs] = np.maximum(ns[graphs], (cost[graphs] - bare) * share)
+    ns += overhead.own_work.overlap(calls.start, calls.end) * launches
+    return np.minimum(ns, cost).astype(np.int64)
+
+
+def in_ops(overhead: Overhead, timeline: Timeline) -> Ints:
+    """The profiler's part of each op that a CPU thread ran itself: that of the ops nested in it."""
+    ops, ns = timeline.ops, np.zeros(len(timeline.ops), np.int64)
+    rows = np.flatnonzero(timeline.launched_by(CallKind.INLINE))
+    thread = timeline.calls.thread[ops.launch[rows]]
+    ns[rows] = overhead.between(thread, ops.begin[rows] + 1, ops.finish[rows] - 1)
+    return ns
+
+
+def _prices(trace: Trace, measured: Calibration | None) -> Prices:
+    views = _view_times(trace)
+    # No profiler ran for a simulator's trace, so it has only the costs that it shows.
+    usual = 0 if trace.synthetic else _USUAL_OP_NS
+    op = _VIEWS_AN_OP * _trimmed_mean(views) if len(views) >= _FEWEST_SAMPLES else usual
+    frames = trace.spans.start[trace.spans.kind == SpanKind.PYTHON]
+    apart = np.diff(frames)[np.diff(frames) > 0]
+    frame = _STAMPS_A_FRAME * np.percentile(apart, _QUICKEST) if len(apart) >= _FEWEST_SAMPLES else op
+    # `doctor` times one op that makes one launch.
+    call = max(measured.profiled_launch_ns - measured.launch_ns - op, 0) if measured else op
+    asks = named(trace.strings, trace.calls.name, "IsCapturing|GetCaptureInfo|Get(Device|Attribute)")
+    query = median((trace.calls.end - trace.calls.start)[asks])
+    return Prices(op, min(frame, op), call, min(query, op))
+
+
+def _view_times(trace: Trace) -> Ints:
+    spans = trace.spans
+    rows = np.flatnonzero(spans.kind == SpanKind.OP)
+    inner = np.flatnonzero(named(trace.strings, spans.name[rows], "^aten::as_strided$"))
+    outer, inner = at(rows, inner - 1, 0), rows[inner]
+    nested = (spans.thread[outer] == spans.thread[inner]) & (spans.end[outer] >= spans.end[inner])
+    nested &= named(trace.strings, spans.name[outer], _VIEWS)
+    outer, inner = outer[nested], inner[nested]
+    return (spans.end[outer] - spans.start[outer]) - (spans.end[inner] - spans.start[inner])
+
+
+def _trimmed_mean(ns: Ints) -> float:
+    """Views in a tight loop are cheaper than the rest, so no median. A few include a descheduling."""
+    return float(np.minimum(ns, np.percentile(ns, 90)).mean())

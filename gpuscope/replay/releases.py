@@ -1,0 +1,206 @@
+"""Waits that leave no record: a thread is silent until another thread, or another rank, lets it go on.
+
+Taken for the host's own work, such a silence stays as long when the GPU gets faster, and a step that
+the GPU paces looks host-bound.
+"""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from enum import IntEnum
+
+import numpy as np
+
+from gpuscope.analysis.arrays import NEVER, at, groups, latest, named, next_where, sum_by
+from gpuscope.analysis.matching import Matching
+from gpuscope.analysis.timeline import Timeline
+from gpuscope.replay.edges import Cause, Edges, Link, Nodes
+from gpuscope.replay.silences import Sign, Silences
+from gpuscope.trace import MISSING, Int8, Int32, Int64, Ints, Mask, Table
+
+_SHORTEST_WAIT_NS = 20_000
+# A host that keeps in step with a device that starves for less of a step than this is held back by it.
+_SELDOM = 0.05
+# A thread that goes on within this share of its wait was let go by the event.
+_PROMPT = 0.25
+_FEWEST_TO_REGRESS = 5
+
+
+class _Kind(IntEnum):
+    SYNC = 0  # another thread's wait for the device ended
+    ARRIVAL = 1  # a peer's host reached a CPU collective
+    DOWNLOAD = 2  # a result reached the host, and whoever read it left no record
+
+
+@dataclass(frozen=True, eq=False)
+class _Events(Table):
+    """What can let a thread go on."""
+
+    time: Int64
+    node: Int64  # at or before `time`
+    kind: Int8
+    rank: Int32
+    op: Int64
+    call: Int64
+
+
+def add_releases(
+    times: Ints, edges: Edges, silences: Silences, timeline: Timeline, matching: Matching
+) -> tuple[Ints, Edges]:
+    """Splits the host's time before a call into its work before the wait, the wait, and its work after."""
+    nodes = Nodes(len(timeline.ops), len(timeline.calls))
+    host = 3 * nodes.ops + nodes.calls + silences.call
+    resumed = times[nodes.call_start(silences.call)]
+    # A call that polled for an op already has a wait before it.
+    plain = at(times, edges.source[host], NEVER) + edges.lag[host] == resumed
+    silences, host, resumed = silences.take(plain), host[plain], resumed[plain]
+    if not len(silences):
+        return times, edges
+    opens = np.maximum(resumed - silences.opens_ns, times[edges.source[host]])
+    closes = np.maximum(resumed - silences.closes_ns, opens)
+    rank = timeline.calls.rank[silences.call]
+    # Each silence gets two nodes: where the thread stops, and where it is let go.
+    stops, goes = (len(times) + 2 * np.arange(len(silences)) + place for place in (0, 1))
+
+    meets = np.flatnonzero(silences.sign == Sign.COLLECTIVE)
+    arrivals = _Events.of(
+        len(meets), time=opens[meets], node=stops[meets], kind=_Kind.ARRIVAL, rank=rank[meets]
+    )
+    events = _Events.concat([_syncs(times, edges, timeline), arrivals])
+    found = _latest(events, rank, opens, closes, matching.clusters)
+    downloads = _downloads(timeline, nodes)
+    seen = _latest(downloads, rank, opens, closes, {each: each for each in matching.clusters})
+    found = np.where(found != MISSING, found, np.where(seen != MISSING, len(events) + seen, MISSING))
+    events = _Events.concat([events, downloads])
+
+    other_stage = _lookup(matching.teams, at(events.rank, found, rank)) != _lookup(matching.teams, rank)
+    released = at(events.time, found, opens)
+    waited = _waited(
+        timeline, silences, at(events.kind, found), other_stage, released - opens, resumed - released
+    )
+    released = np.where(waited, released, opens)
+    split = np.flatnonzero(waited | (silences.sign == Sign.COLLECTIVE))
+    host, call, rows = host[split], silences.call[split], np.flatnonzero(waited)
+    by = events.take(found[rows])
+
+    times = np.concatenate((times, np.stack((opens, released), axis=1).ravel()))
+    before = replace(
+        edges.take(host),
+        target=stops[split],
+        lag=opens[split] - times[edges.source[host]],
+        link=np.full(len(split), Link.BEFORE_WAIT, np.int8),
+        profiler=silences.profiler_before[split],
+    )
+    unsure = silences.sign[split] == Sign.NONE
+    waits = Edges.of(
+        len(split),
+        source=stops[split],
+        target=goes[split],
+        lag=0,
+        link=np.where(unsure, Link.SILENCE, Link.PROGRAM),
+        cause=Cause.HOST.code,
+        call=call,
+    )
+    releases = Edges.of(
+        len(rows),
+        source=by.node,
+        target=goes[rows],
+        lag=by.time - times[by.node],
+        link=np.where(other_stage[rows], Link.TOKENS, Link.RELEASE),
+        cause=Cause.HOST.code,
+        op=by.op,
+        call=np.where(by.kind == _Kind.ARRIVAL, silences.call[rows], by.call),
+    )
+    edges.source[host], edges.lag[host] = goes[split], (resumed - released)[split]
+    edges.profiler[host] = silences.profiler_after[split]
+    return times, Edges.concat([edges, before, waits, releases])
+
+
+def _syncs(times: Ints, edges: Edges, timeline: Timeline) -> _Events:
+    """The calls that the device kept waiting."""
+    calls, nodes = timeline.calls, Nodes(len(timeline.ops), len(timeline.calls))
+    wakes = edges.take(edges.link == Link.WAKE)
+    done = times[wakes.source]
+    wakes = wakes.take(
+        (done > times[nodes.call_start(wakes.call)]) & (done + wakes.lag == times[wakes.target])
+    )
+    return _Events.of(
+        len(wakes),
+        time=times[wakes.target],
+        node=wakes.source,
+        kind=_Kind.SYNC,
+        rank=calls.rank[wakes.call],
+        op=wakes.source - nodes.ops,
+        call=wakes.call,
+    )
+
+
+def _downloads(timeline: Timeline, nodes: Nodes) -> _Events:
+    ops = timeline.ops
+    rows = np.flatnonzero(named(timeline.strings, ops.name, "^Memcpy DtoH"))
+    return _Events.of(
+        len(rows),
+        time=ops.finish[rows],
+        node=nodes.finish(rows),
+        kind=_Kind.DOWNLOAD,
+        rank=ops.rank[rows],
+        op=rows,
+    )
+
+
+def _latest(events: _Events, rank: Ints, opens: Ints, closes: Ints, clusters: Mapping[int, int]) -> Ints:
+    """The last event in each silence, among the ranks whose clocks are known to agree with its own."""
+    found, theirs, mine = np.full(len(rank), MISSING), _lookup(clusters, events.rank), _lookup(clusters, rank)
+    for rows in groups(mine):
+        near = np.flatnonzero(theirs == mine[rows[0]])
+        found[rows] = at(near, latest(events.time[near], closes[rows]))
+    return np.where(at(events.time, found, NEVER) >= opens + _SHORTEST_WAIT_NS, found, MISSING)
+
+
+def _lookup(values: Mapping[int, int], rank: Ints) -> Ints:
+    ranks = sorted(values)
+    return np.array([values[each] for each in ranks])[np.searchsorted(ranks, rank)]
+
+
+def _waited(
+    timeline: Timeline, silences: Silences, kind: Ints, other_stage: Mask, wait: Ints, lag: Ints
+) -> Mask:
+    """Which silences an event really ended. One can also fall by chance into a long stretch of work."""
+    calls, ops, steps = timeline.calls, timeline.ops, timeline.steps
+    call, hit = silences.call, kind != MISSING
+    launched = at(calls.first_op, next_where(timeline.fan_out > 0)[call - 1])
+    starved = sum_by(ops.step, ops.starved_ns + ops.in_call_ns, len(steps))
+    fed = at(starved < _SELDOM * (steps.end - steps.start), at(ops.step, launched), False)
+    waited = hit & (silences.sign != Sign.NONE)
+    place = (
+        calls.rank[call],
+        calls.thread[call],
+        calls.name[call],
+        calls.operator[call],
+        at(ops.name, launched),
+    )
+    rows = np.flatnonzero(silences.sign == Sign.NONE)
+    for group in groups(*(key[rows] for key in place)) if hit[rows].any() else ():
+        alike = rows[group]
+        mine = alike[hit[alike]]
+        if 2 * len(mine) < len(alike):
+            continue
+        waited[mine] = fed[mine]
+        if len(synced := mine[kind[mine] == _Kind.SYNC]):
+            follows = _follows(wait[synced], lag[synced])
+            likely = other_stage[synced] | (np.median(lag[synced]) <= _PROMPT * np.median(wait[synced]))
+            waited[synced] |= likely if follows is None else follows
+    return waited
+
+
+def _follows(wait: Ints, lag: Ints) -> bool | None:
+    """Whether the thread goes on later when the event comes later; None if the steps are too alike to tell.
+
+    After a wait, the time from the event to the next call does not depend on when the event came. In a
+    stretch of work it shrinks by as much as the event is late.
+    """
+    late = wait - wait.mean()
+    if len(wait) < _FEWEST_TO_REGRESS or not late.any():
+        return None
+    slope = late @ lag / (late @ late)
+    error = np.std(lag - slope * late, ddof=2) / np.sqrt(late @ late)
+    return bool(slope > -0.5) if abs(slope + 0.5) > 3 * error else None
