@@ -17,12 +17,12 @@ def report(prediction: "Prediction") -> Iterator[RenderableType]:
     gain = speedup(prediction.speedup, prediction.low, prediction.high)
     yield text(f"{label(prediction.synthetic, prediction.on_cpu)}Predicted speedup: {gain}", "bold")
     for each in prediction.phases.to_dict("records"):
-        before, after, low, high = (
+        old, new, low, high = (
             duration(each[f"{key}_ns"])
             for key in ("baseline_unprofiled", "unprofiled", "unprofiled_low", "unprofiled_high")
         )
         name = step_name(each["phase"])
-        yield text(f"Without the profiler, a {name} goes from {before} to {after} ({low} to {high}).")
+        yield text(f"Without the profiler, a {name} goes from {old} to {new} ({low} to {high}).")
     yield heading("Under the profiler")
     rows = [
         (

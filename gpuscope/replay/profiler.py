@@ -61,7 +61,7 @@ class Overhead:
             for each in self.events.get(int(thread[rows[0]]), ()):
                 stamps = np.searchsorted(each.stamps, end[rows], "right")
                 ns[rows] += (stamps - np.searchsorted(each.stamps, start[rows])).clip(0) * each.price_ns / 2
-        return np.minimum(ns, _MOST_OF_A_GAP * (end - start).clip(0)).astype(np.int64)
+        return np.asarray(np.minimum(ns, _MOST_OF_A_GAP * (end - start).clip(0)), np.int64)
 
 
 def find_overhead(trace: Trace, timeline: Timeline, measured: Calibration | None) -> Overhead:
@@ -134,7 +134,8 @@ def _view_times(trace: Trace) -> Ints:
     nested = (spans.thread[outer] == spans.thread[inner]) & (spans.end[outer] >= spans.end[inner])
     nested &= named(trace.strings, spans.name[outer], _VIEWS)
     outer, inner = outer[nested], inner[nested]
-    return (spans.end[outer] - spans.start[outer]) - (spans.end[inner] - spans.start[inner])
+    own: Ints = spans.end[outer] - spans.start[outer] - (spans.end[inner] - spans.start[inner])
+    return own
 
 
 def _trimmed_mean(ns: Ints) -> float:

@@ -170,7 +170,7 @@ def _waited(
     launched = at(calls.first_op, next_where(timeline.fan_out > 0)[call - 1])
     starved = sum_by(ops.step, ops.starved_ns + ops.in_call_ns, len(steps))
     fed = at(starved < _SELDOM * (steps.end - steps.start), at(ops.step, launched), False)
-    waited = hit & (silences.sign != Sign.NONE)
+    waited: Mask = hit & (silences.sign != Sign.NONE)
     place = (
         calls.rank[call],
         calls.thread[call],

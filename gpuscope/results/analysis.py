@@ -16,11 +16,12 @@ from gpuscope.analysis.frames import frame, nullable, texts
 from gpuscope.analysis.health import check_window
 from gpuscope.analysis.imbalance import imbalance_by_layer
 from gpuscope.analysis.launches import Launches
+from gpuscope.analysis.timeline import Phase
 from gpuscope.replay.blame import PathSummary
 from gpuscope.replay.edges import CAUSES, Cause, Link
 from gpuscope.replay.pace import find_pace, step_paths, stretches_of, typical_steps
 from gpuscope.replay.path import Path, critical_path
-from gpuscope.replay.predict import Predictor
+from gpuscope.replay.predict import Predictor, StepRange
 from gpuscope.results.breakdown import Breakdown, batch_frame, break_down, phase_frame
 from gpuscope.results.loading import Paths, recorded
 from gpuscope.results.outliers import outlier_findings, outlier_frame
@@ -142,7 +143,8 @@ def analyze(source: Paths | Recording, *, window: str = "steps") -> Analysis:
     with ThreadPoolExecutor(1, "gpuscope-advise") as pool:
         advising = pool.submit(advise, case, predictor)
         total = break_down(chosen, path, find_pace(predictor, steady))
-        by_phase, unprofiled = {}, {}
+        by_phase: dict[str, Breakdown] = {}
+        unprofiled: dict[Phase, StepRange] = {}
         windows = list({id(own): own for own in (chosen, *chosen.by_phase.values())}.values())
         for own in windows:
             timer = predictor if own is chosen else replace(predictor, window=own)
