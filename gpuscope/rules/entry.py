@@ -24,7 +24,7 @@ class Entry:
     values: dict[str, object]
 
     def fail(self, cause: str, remedy: str) -> NoReturn:
-        hints = (self.values.get(key) for key in ("name", "key", "match", "full_name"))
+        hints = (self.values.get(key) for key in ("name", "key", "match", "words", "full_name"))
         hint = next((f" ({hint[:40]})" for hint in hints if isinstance(hint, str) and hint), "")
         raise InputError(self.source, f"[[{self.kind}]] number {self.number}{hint} {cause}", remedy)
 
@@ -69,7 +69,7 @@ class Entry:
             return value
         self.fail(f"has {key} = {value!r}", "Give a number above zero, without quotes, or leave it out.")
 
-    def pattern(self, key: str) -> re.Pattern[str] | None:
+    def pattern(self, key: str, from_word_start: bool = False) -> re.Pattern[str] | None:
         """A pattern for lower-case text. One that spans lines is verbose."""
         text = self.text(key)
         if text is None:
@@ -78,8 +78,12 @@ class Entry:
             self.fail(f"has a backspace in {key}", "Put it in single quotes, so that \\b reaches the regex.")
         # IGNORECASE makes a search several times slower, and only capitals need it.
         flags = re.NOFLAG if text == text.lower() else re.IGNORECASE
+        verbose = "\n" in text
+        if from_word_start:
+            # In a verbose pattern the line break ends a final comment.
+            text = f"\\b(?=\\w)(?:{text}\n)" if verbose else f"\\b(?=\\w)(?:{text})"
         try:
-            return re.compile(text, flags | (re.VERBOSE if "\n" in text else re.NOFLAG))
+            return re.compile(text, flags | (re.VERBOSE if verbose else re.NOFLAG))
         except (re.error, OverflowError) as error:
             self.fail(
                 f"has a {key} that is not a regular expression: {error}",

@@ -15,7 +15,9 @@ from gpuscope.rules.model import COLLECTIVES, ENGINES, Fusion, Gpu, Role, Trait
 from gpuscope.rules.ruleset import GpuRule, KernelRule, Rules
 
 VERSION = 1
-_BUILT_IN = ("kernels.toml", "fusions.toml", "gpus.toml", "fixes.toml")
+# In the order in which their rules are tried.
+_KERNELS = ("pytorch", "communication", "vendors", "attention", "sampling", "experts", "layers", "generic")
+_BUILT_IN = (*(f"kernels/{name}.toml" for name in _KERNELS), "fusions.toml", "gpus.toml", "fixes.toml")
 _KINDS = ("kernel", "fusion", "gpu", "fix")
 _ROLES = tuple(role.value for role in Role)
 _TRAITS = {name.lower(): trait for name, trait in Trait.__members__.items()}
@@ -34,7 +36,7 @@ def load_rules(files: Sequence[str | PathLike[str]] = ()) -> Rules:
 
 @functools.cache
 def _built_in() -> Rules:
-    return functools.reduce(_merge, (_read(Path(__file__).with_name(name)) for name in _BUILT_IN))
+    return functools.reduce(_merge, (_read(Path(__file__).parent / name) for name in _BUILT_IN))
 
 
 def _merge(winner: Rules, loser: Rules) -> Rules:
@@ -92,8 +94,8 @@ def _check_version(path: Path, version: object) -> None:
 
 
 def _kernel(entry: Entry) -> KernelRule:
-    entry.allow("match", "full_name", "role", "traits", "collective", "library", "short")
-    entry.require_any("match", "full_name")
+    entry.allow("match", "words", "full_name", "role", "traits", "collective", "library", "short")
+    entry.require_any("match", "words", "full_name")
     entry.require_any("role", "traits", "collective", "library", "short")
     role = entry.choice("role", _ROLES)
     if role not in (None, Role.COMMUNICATION) and entry.values.keys() & {"collective", "library"}:
@@ -101,6 +103,7 @@ def _kernel(entry: Entry) -> KernelRule:
     traits = (_TRAITS[entry.check("trait", word, _TRAITS)] for word in entry.words("traits"))
     return KernelRule(
         entry.pattern("match"),
+        entry.pattern("words", from_word_start=True),
         entry.pattern("full_name"),
         Role(role) if role else None,
         functools.reduce(operator.or_, traits, Trait(0)),

@@ -1,4 +1,4 @@
-"""Finds the function in a kernel's name, and a short form of it for people."""
+"""Finds the function in a kernel's name, its words, and a short form of it for people."""
 
 import re
 from typing import NamedTuple
@@ -18,8 +18,8 @@ _CUTE_DSL = re.compile(r"kernel_cutlass_(?:kernel_)?(.+?)(?:_object_at_|_tensorp
 
 # These launch whatever their template argument names, so their own name says little.
 _LAUNCHER = re.compile(
-    r"(?:^|::)(?:device_kernel\w*|Kernel2?|kentry\w*|reduce_kernel|multi_tensor_apply_kernel"
-    r"|(?:vectorized_|unrolled_|index_|_scatter_gather_)?(?:templated_)?elementwise_kernel\w*)$"
+    r"(?:^|::)(?:device_kernel\w*|Kernel2?|kentry\w*|reduce_kernel|trampoline_kernel"
+    r"|multi_tensor_apply_kernel|(?:vectorized_|unrolled_|index_|_scatter_gather_)?(?:templated_)?elementwise_kernel\w*)$"
 )
 _PLUMBING = re.compile(
     r"(?:unsigned|signed|int|long|short|char|bool|float|double|void|const|true|false|u|ul|l|T\d*|std|at"
@@ -32,6 +32,9 @@ _TORCH_AFFIXES = re.compile(
 _SCALAR_OPERAND = re.compile(r"CUDAFunctorOn(?:Self|Other)_(\w+)")
 # Too bare to stand without their namespace.
 _BARE = frozenset({"kernel", "gemmkernel", "dispatch", "combine", "barrier", "scan", "transpose", "run"})
+# Terms whose capitals do not start a word.
+_TERM = re.compile(r"MoE|MiniMax|RoPE|LoRA|(?:Swi|Ge)GLU|[A-Z][a-z]LU|Top[KP](?![a-z])")
+_WORD_BREAK = re.compile(r"[\W_]+|(?<=[a-z])(?=[A-Z])|(?<=[A-Z\d])(?=[A-Z][a-z])")
 _TILE = re.compile(r"\d{1,4}x\d{1,4}(?:x\d{1,4})?")
 
 
@@ -40,9 +43,10 @@ class Function(NamedTuple):
 
     name: str
     operation: str = ""
+    module: str = ""  # CuTe DSL runs a class's module path into its name.
 
     def __str__(self) -> str:
-        return f"{self.name}<{self.operation}>" if self.operation else self.name
+        return f"{self.name}<{self.operation}>" if self.operation else self.module + self.name
 
 
 def find_function(kernel: str) -> Function:
@@ -55,12 +59,21 @@ def find_function(kernel: str) -> Function:
     assert head is not None
     name = head[1].strip()[:_FUNCTION_LIMIT] or text[:_FUNCTION_LIMIT]
     if generated := _CUTE_DSL.match(name):
-        return Function(generated[1])
+        capital = re.search("[A-Z]", generated[1])
+        start = capital.start() if capital else 0
+        return Function(generated[1][start:], module=generated[1][:start])
     if text.startswith("<", head.end()) and _LAUNCHER.search(name):
         for argument in _QUALIFIED.finditer(text, head.end()):
             if not _PLUMBING.fullmatch(argument[0].rpartition("::")[2]):
                 return Function(name, argument[0][:_FUNCTION_LIMIT])
     return Function(name)
+
+
+def split_words(function: Function) -> str:
+    """The function's own name in lower-case words: `moe::fusedQKNorm` is `fused-qk-norm`."""
+    name = (function.operation or function.name).rpartition("::")[2]
+    name = _TERM.sub(lambda term: term[0].capitalize(), name)
+    return _WORD_BREAK.sub("-", name).strip("-").lower()
 
 
 def shorten(function: Function) -> str:
@@ -72,9 +85,6 @@ def shorten(function: Function) -> str:
             name = f"foreach_{name}"
     elif scopes and name.lower() in _BARE:
         name = f"{scopes[-1]}::{name}"
-    elif name.startswith("flashinfer") and (camel := re.search("[A-Z]", name)):
-        # CuTe DSL runs the module path into the class name.
-        name = name[camel.start() :]
     return _fit(name or function.name) or "(unnamed)"
 
 

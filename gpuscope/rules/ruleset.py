@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 
 from gpuscope.rules.model import Fusion, Gpu, Kernel, Role, Trait
-from gpuscope.rules.names import find_function, shorten
+from gpuscope.rules.names import find_function, shorten, split_words
 
 _PRODUCTS = (Role.DENSE_GEMM, Role.EXPERT_GEMM, Role.CONVOLUTION)
 
@@ -15,6 +15,7 @@ class KernelRule:
     """Its patterns see lower-case text. Without a role it adds what it has, and the search goes on."""
 
     match: re.Pattern[str] | None
+    words: re.Pattern[str] | None
     full_name: re.Pattern[str] | None
     role: Role | None
     traits: Trait
@@ -41,11 +42,13 @@ class Rules:
     def kernel(self, name: str) -> Kernel:
         """Classifies a kernel by its name alone, mangled or not."""
         function = find_function(name)
-        subject, whole = str(function).lower(), name.lower()
+        subject, words, whole = str(function).lower(), split_words(function), name.lower()
         role, traits = Role.UNKNOWN, Trait(0)
         collective = library = short = None
         for rule in self.kernel_rules:
             if rule.match and not rule.match.search(subject):
+                continue
+            if rule.words and not rule.words.search(words):
                 continue
             if rule.full_name and not rule.full_name.search(whole):
                 continue

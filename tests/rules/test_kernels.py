@@ -128,12 +128,12 @@ def test_roles(role):
         ("a2a_dispatch_recv_kernel", "dispatch", "pplx", 0),
         ("moeA2ADispatchKernel", "dispatch", "TensorRT-LLM", 0),
         ("moeAllToAllKernel", "all_to_all", "TensorRT-LLM", 0),
-        ("nvshmemi_proxy_rma_entrypoint_blocking", "send_recv", "NVSHMEM", 0),
+        ("nvshmemi_proxy_rma_entrypoint_blocking", "send_recv", "NVSHMEM", Trait.ONE_SIDED),
         ("barrier_on_stream_kernel_threadgroup", "barrier", "NVSHMEM", Trait.PEER_WAIT),
         ("_ZN5aiter26cross_device_reduce_2stageIDF16bLi8ELb0EEEvPNS_8RankDataE", "all_reduce", "custom", 0),
         ("one_shot_all_reduce_norm_kernel", "all_reduce", "custom", 0),
         ("twoShotAllReduceKernel", "all_reduce", "custom", 0),
-        ("transfer_page_head_kernel_impl", "kv_transfer", "custom", 0),
+        ("transfer_page_head_kernel_impl", "kv_transfer", "custom", Trait.ONE_SIDED),
     ],
 )
 def test_communication(name, collective, library, traits):
