@@ -95,9 +95,7 @@ def in_calls(overhead: Overhead, timeline: Timeline, cost: Ints, measured: Calib
     # Where a replay is recorded as one op, its nodes were not instrumented.
     graphs = np.flatnonzero(calls.of_kind(CallKind.GRAPH_LAUNCH) & (nodes > 1))
     bare = measured.graph_launch_ns + nodes[graphs] * measured.graph_node_ns if measured else GRAPH_LAUNCH_NS
-    # HIP submits a graph node by node, so much of its call's time is there without a profiler too.
-    share = np.where(named(timeline.strings, calls.name[graphs], "^hip"), _MOST_OF_A_CALL, 1)
-    ns[graphs] = np.maximum(ns[graphs], (cost[graphs] - bare) * share)
+    ns[graphs] = np.maximum(ns[graphs], cost[graphs] - bare)
     ns += overhead.own_work.overlap(calls.start, calls.end) * launches
     return np.minimum(ns, cost).astype(np.int64)
 

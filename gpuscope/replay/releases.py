@@ -10,7 +10,17 @@ from enum import IntEnum
 
 import numpy as np
 
-from gpuscope.analysis.arrays import NEVER, at, groups, latest, named, next_where, sum_by
+from gpuscope.analysis.arrays import (
+    NEVER,
+    at,
+    groups,
+    latest,
+    named,
+    next_where,
+    previous_in_group,
+    row_of,
+    sum_by,
+)
 from gpuscope.analysis.matching import Matching
 from gpuscope.analysis.timeline import Timeline
 from gpuscope.replay.edges import Cause, Edges, Link, Nodes
@@ -37,6 +47,7 @@ class _Events(Table):
 
     time: Int64
     node: Int64  # at or before `time`
+    passed_on: Int64  # by when a thread that only reads results had dealt with this one
     kind: Int8
     rank: Int32
     op: Int64
@@ -77,7 +88,10 @@ def add_releases(
     waited = _waited(
         timeline, silences, at(events.kind, found), other_stage, released - opens, resumed - released
     )
-    released = np.where(waited, released, opens)
+    passed_on = at(events.passed_on, found)
+    released = np.where(
+        waited, np.where((released < passed_on) & (passed_on <= closes), passed_on, released), opens
+    )
     split = np.flatnonzero(waited | (silences.sign == Sign.COLLECTIVE))
     host, call, rows = host[split], silences.call[split], np.flatnonzero(waited)
     by = events.take(found[rows])
@@ -104,7 +118,7 @@ def add_releases(
         len(rows),
         source=by.node,
         target=goes[rows],
-        lag=by.time - times[by.node],
+        lag=released[rows] - times[by.node],
         link=np.where(other_stage[rows], Link.TOKENS, Link.RELEASE),
         cause=Cause.HOST.code,
         op=by.op,
@@ -123,8 +137,11 @@ def _syncs(times: Ints, edges: Edges, timeline: Timeline) -> _Events:
     wakes = wakes.take(
         (done > times[nodes.call_start(wakes.call)]) & (done + wakes.lag == times[wakes.target])
     )
+    following = row_of(previous_in_group(calls.rank, calls.thread), wakes.call)
+    reads = at(timeline.fan_out == 0, following, False)
     return _Events.of(
         len(wakes),
+        passed_on=np.where(reads, times[nodes.call_start(following)], MISSING),
         time=times[wakes.target],
         node=wakes.source,
         kind=_Kind.SYNC,
@@ -166,7 +183,7 @@ def _waited(
 ) -> Mask:
     """Which silences an event really ended. One can also fall by chance into a long stretch of work."""
     calls, ops, steps = timeline.calls, timeline.ops, timeline.steps
-    call, hit = silences.call, kind != MISSING
+    call, hit, length = silences.call, kind != MISSING, silences.opens_ns - silences.closes_ns
     launched = at(calls.first_op, next_where(timeline.fan_out > 0)[call - 1])
     starved = sum_by(ops.step, ops.starved_ns + ops.in_call_ns, len(steps))
     fed = at(starved < _SELDOM * (steps.end - steps.start), at(ops.step, launched), False)
@@ -182,7 +199,8 @@ def _waited(
     for group in groups(*(key[rows] for key in place)) if hit[rows].any() else ():
         alike = rows[group]
         mine = alike[hit[alike]]
-        if 2 * len(mine) < len(alike):
+        # A wait comes back with every step, so most silences of its place and length must hold an event.
+        if not len(mine) or 2 * len(mine) < np.count_nonzero(2 * length[alike] >= np.median(length[mine])):
             continue
         waited[mine] = fed[mine]
         if len(synced := mine[kind[mine] == _Kind.SYNC]):

@@ -99,8 +99,10 @@ class Forward:
             self.python("engine/layers.py(64): forward", self.loop.python_ns)
             with self.host.op(name):
                 self.work(2_000)
-                with self.host.op("aten::as_strided"):
-                    self.work(150)
+                with self.host.op("aten::slice"):
+                    self.work(100)
+                    with self.host.op("aten::as_strided"):
+                        self.work(50)
                 self.host.launch(op, stream)
                 self.work(500)
 
