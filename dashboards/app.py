@@ -134,6 +134,8 @@ def _failed(error: Exception) -> Any:
 def _context(library: Library, search: str) -> Context:
     query = dict(parse_qsl(search.removeprefix("?"), keep_blank_values=True))
     given = next((run for run in library.runs.values() if not run.sample), None)
+    if successor := library.successors.get(query.get("run", "")):
+        query["run"] = successor.name
     run = library.runs.get(query["run"]) if "run" in query else given
     if query.get("view") not in (*VIEWS, "runs"):
         query["view"] = run.first_view if run else "runs"

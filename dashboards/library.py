@@ -2,14 +2,17 @@
 
 import logging
 import os
+import re
+import shlex
 import threading
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Self
 
 from gpuscope.errors import InputError
-from gpuscope.readers.files import find_files
+from gpuscope.readers.captures import SeveralCapturesError
+from gpuscope.readers.files import expanded, find_files
 from gpuscope.readers.interference import FILE
 from gpuscope.results.analysis import Analysis, analyze
 from gpuscope.results.inspection import Inspector
@@ -32,6 +35,7 @@ class Run:
     sample: bool = False
     benchmarks: Sequence[Path] = ()
     config: Path | None = None
+    dropped_in: Path | None = None  # the folder of the copies, which the page does not show
     analysis: Analysis | None = None
     inspector: Inspector | None = None  # None if there is no device work
     interference: Interference | None = None
@@ -59,6 +63,15 @@ class Run:
         self._hold(analyze(reader(self.paths), window=window) if traces else None)
         return self
 
+    def parts(self, error: SeveralCapturesError) -> list["Run"]:
+        """A run for each of the separate recordings among its files."""
+        runs = []
+        for pick, files in error.captures.items():
+            named = [Path(word) for word in shlex.split(pick)]
+            hidden = self.dropped_in and named[0].is_dir()
+            runs.append(replace(self, name=name_of(files if hidden else named).strip("*-_."), paths=files))
+        return runs
+
     def _hold(self, analysis: Analysis | None) -> None:
         self.inspector = Inspector(analysis) if analysis and analysis.total else None
         self.analysis, self.ready = analysis, True
@@ -70,13 +83,14 @@ class Library:
     window: str = "steps"
     rules: Sequence[Path] = ()
     cache: bool = True
+    successors: dict[str, Run] = field(default_factory=dict)  # for the name of a run that was parted
     _lock: threading.Lock = field(default_factory=threading.Lock)
 
     def add(self, run: Run) -> str:
         """Runs go by name, so that links outlive the server."""
         with self._lock:
             name, copies = run.name, 1
-            while run.name in self.runs:
+            while run.name in self.runs or run.name in self.successors:
                 copies += 1
                 run.name = f"{name} ({copies})"
             self.runs = {**self.runs, run.name: run}  # other threads may be going through the old one
@@ -84,16 +98,15 @@ class Library:
 
     def add_paths(self, paths: Sequence[Path], reader: Reader, config: Path | None = None) -> None:
         """Reads them now, so that bad input is refused at once."""
-        paths = list(dict.fromkeys(paths))
+        paths = list(dict.fromkeys(expanded(paths)))
         files = [path for path in paths if not path.is_dir() and path.name != FILE]
-        groups = [files if path in files else [path] for path in paths if path not in files[1:]]
-        while groups:
-            group = groups.pop(0)
-            run = Run(name_of(group), group, config=config).read(reader, self.window)
-            if len(group) > 1 and run.analysis and "duplicate_rank" in set(run.analysis.health["code"]):
-                groups[:0] = [[file] for file in group]
-            else:
-                self.add(run)
+        for group in (files if path in files else [path] for path in paths if path not in files[1:]):
+            run = Run(name_of(group), group, config=config)
+            try:
+                self.add(run.read(reader, self.window))
+            except SeveralCapturesError as error:
+                for part in run.parts(error):
+                    self.add(part.read(reader, self.window))
 
     def add_samples(self) -> None:
         given = {path.resolve() for run in self.runs.values() for path in run.paths}
@@ -116,11 +129,25 @@ class Library:
         cache = self.cache and run.sample
         try:
             run.read(lambda paths: load(paths, rules=self.rules, cache=cache, progress=progress), self.window)
+        except SeveralCapturesError as error:
+            self._part(run, run.parts(error))
         except InputError as error:
-            run.error = str(error).replace(str(run.paths[0]), run.name)
+            run.error = re.sub(
+                rf"{re.escape(str(run.dropped_in or run.paths[0].parent))}/(\d+/)?", "", str(error)
+            )
         except Exception as error:  # noqa: BLE001  or the page would wait for ever
             _log.exception("Reading %r failed", run.name)
             run.error = f"{run.name}: {type(error).__name__} while reading. The terminal has the details."
+
+    def _part(self, whole: Run, parts: list[Run]) -> None:
+        """The page that waits for the whole goes on to the first part, once there is another to compare."""
+        for part in parts:
+            self.add(part)
+        for part in parts:
+            self._read(part)
+        with self._lock:
+            self.successors[whole.name] = parts[0]
+            self.runs = {name: run for name, run in self.runs.items() if run is not whole}
 
 
 def name_of(paths: Sequence[Path]) -> str:

@@ -2,6 +2,7 @@
 
 import shutil
 import tempfile
+from collections import Counter
 from pathlib import Path
 
 from flask import Request, Response, jsonify
@@ -13,7 +14,7 @@ _LONGEST_NAME = 120
 
 
 def receive(request: Request, library: Library, folder: Path) -> Response:
-    """Stores them under `folder` as one run, and answers with its name."""
+    """Stores them under `folder` as one run, and answers with its name. Reading may part it."""
     # A form on another site cannot set this header.
     if request.headers.get("X-Requested-With") != "gpuscope":
         return Response("Files are taken from the dashboard's own page only.", 403, mimetype="text/plain")
@@ -24,9 +25,12 @@ def receive(request: Request, library: Library, folder: Path) -> Response:
     if not (files := request.files.getlist("file")):
         return Response("No file came.", 400, mimetype="text/plain")
     own, paths = Path(tempfile.mkdtemp(dir=folder)), list[Path]()
-    for place, file in enumerate(files):
+    seen = Counter[str]()
+    for file in files:
         name = secure_filename(file.filename or "")[-_LONGEST_NAME:].lstrip(".") or "trace"
-        paths.append(own / (f"{place}-{name}" if (own / name).exists() else name))
+        # Names tell ranks and stages, so a second file of one name goes in a second folder.
+        seen[name] += 1
+        paths.append(own / str(seen[name]) / name)
+        paths[-1].parent.mkdir(exist_ok=True)
         file.save(paths[-1])
-    # As a folder, so that a run's side tables are found.
-    return jsonify(run=library.add(Run(name_of(paths), [own] if len(paths) > 1 else paths)))
+    return jsonify(run=library.add(Run(name_of(paths), paths, dropped_in=own)))

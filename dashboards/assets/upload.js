@@ -1,4 +1,4 @@
-// Sends dropped files to the server as one run. The server opens no path that a browser names.
+// Sends dropped files to the server. The server opens no path that a browser names.
 "use strict";
 
 gpuscope.widget(".drop", (zone) => {

@@ -19,7 +19,7 @@ def page(context: Context) -> Element:
     asked = context.query.get("run")
     drop = el(
         ".absent.drop",
-        el("strong", "Drop a trace here, or all the ranks of one job"),
+        el("strong", "Drop a trace here, all the ranks of a job, or a before and an after"),
         el(
             "p",
             "PyTorch profiler, Nsight Systems or rocprofv3. The copy is deleted when the server stops.",

@@ -97,12 +97,13 @@ def _growth(before: StepTimes, after: StepTimes) -> Growth:
     old_count, level = np.bincount(old_size), _medians(old_ns, old_size)
     weight = np.minimum(old_count, new_count) * level
     weight /= weight.sum()
-    old, new = old_ns / level[old_size], after.ns / level[new_size]
-    median = weight @ _medians(new, new_size)
+    old: Floats = old_ns / level[old_size]
+    new: Floats = after.ns / level[new_size]
+    median = float(weight @ _medians(new, new_size))
     old_left, new_left = ((each.max() - _clipped(each).max()) / len(each) for each in (old, new))
     old, new = _clipped(old), _clipped(new)
     old_mean = np.bincount(old_size, old) / old_count
-    mean = (weight @ (np.bincount(new_size, new) / new_count)) / (weight @ old_mean)
+    mean = float(weight @ (np.bincount(new_size, new) / new_count)) / float(weight @ old_mean)
     quantiles = np.linspace(0, 1, 21)
     least = (np.quantile(new, quantiles) / np.quantile(old, quantiles)).min()
 

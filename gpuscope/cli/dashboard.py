@@ -10,7 +10,7 @@ import typer
 
 from gpuscope.cli.common import NoCache, Rules, Scheduler, Window, WindowChoice, read
 
-_PATHS = "Each folder is a run. Files are the ranks of one run, unless two claim the same rank."
+_PATHS = "Each folder is a run, and files are the ranks of one. Separate recordings become separate runs."
 
 
 def dashboard(

@@ -1,13 +1,14 @@
 """Trace files in, the model out. Every vendor and version quirk ends here.
 
 `load` does everything on one machine. Its steps are public so that a cluster can share them out:
-`find_files` and `group_stages` first, `read_group` on the workers, then `skipped_files`,
-`assign_ranks` and `with_rank`.
+`list_files` and `group_stages` first, `read_group` on the workers, then `settle` and `with_rank`.
 """
 
-from gpuscope.readers.files import find_files, group_stages
-from gpuscope.readers.loading import Reading, load, read_file, read_group, skipped_files, with_rank
-from gpuscope.readers.ranks import Claim, assign_ranks
+from gpuscope.readers.claims import Claim
+from gpuscope.readers.files import find_files, group_stages, list_files
+from gpuscope.readers.job import settle
+from gpuscope.readers.loading import Reading, load, read_file, read_group, read_job, with_rank
+from gpuscope.readers.ranks import assign_ranks
 from gpuscope.trace.run import Run
 
 __all__ = [
@@ -17,9 +18,11 @@ __all__ = [
     "assign_ranks",
     "find_files",
     "group_stages",
+    "list_files",
     "load",
     "read_file",
     "read_group",
-    "skipped_files",
+    "read_job",
+    "settle",
     "with_rank",
 ]

@@ -6,8 +6,10 @@ from pathlib import Path
 from gpuscope.errors import InputError
 from gpuscope.readers.source import Source
 
-OWN_EXPORT = rb'\{"synthetic": \w+, "traceEvents": \[\n\{"ph": "M",[^\n]*Critical path"\}\}'
-OWN_REPORT = rb"<!DOCTYPE html>\n[^\n]{0,4096}: gpuscope report</title>"
+OWN_OUTPUT = re.compile(
+    rb'\{"synthetic": \w+, "traceEvents": \[\r?\n\{"ph": "M",[^\n]*Critical path"\}\}'
+    rb"|<!DOCTYPE html>\n[^\n]{0,4096}: gpuscope report</title>"
+)
 
 _BY_CONTENT = {
     rb'(?s)\s*[\[{].*?"(traceEvents|ph|schemaVersion|deviceProperties|rocprofiler-sdk-tool)"\s*:': "a trace",
@@ -27,7 +29,7 @@ _BY_NAME = {
 
 
 def is_own_output(path: Path) -> bool:
-    return bool(re.match(OWN_EXPORT + b"|" + OWN_REPORT, _head(path) or b""))
+    return bool(OWN_OUTPUT.match(_head(path) or b""))
 
 
 def holds_input(path: Path) -> str | None:

@@ -1,28 +1,41 @@
 """Turns the paths that a user gives into the files to read."""
 
+import glob
 import os
 import re
 from collections.abc import Sequence
+from dataclasses import dataclass
 from os import PathLike
 from pathlib import Path
 
-from gpuscope.errors import InputError
-from gpuscope.readers.names import natural, without_stage
+from gpuscope.errors import InputError, refuse_empty
+from gpuscope.readers.names import natural, unpacked, without_stage
 
 _MERGED = re.compile(r"merged-(.+)\.trace\.json(\.gz)?")
-_DEEPEST = 3
+_LIKE_A_TRACE = re.compile(r"trace.*\.json|rank.*\.json|\.json\.gz$|\.sqlite|\.nsys-rep")
+DEEPEST = 3
 
 
-def find_files(paths: Sequence[str | PathLike[str]]) -> list[Path]:
+@dataclass(frozen=True)
+class Listing:
+    paths: list[Path]  # as given, with patterns expanded
+    files: list[Path]
+    copies: dict[Path, Path]  # a file that need not be read, and one that stands for it
+    unopened: list[Path]  # subfolders with traces, beside a folder's own
+
+
+def list_files(paths: Sequence[str | PathLike[str]]) -> Listing:
     """Each file once, in the order given. A folder gives its files in natural order.
 
     Whether a file is a trace shows only when it is read, so a folder's other files are listed too.
     """
     files: dict[str, Path] = {}
-    for given in map(Path, paths):
+    unopened: list[Path] = []
+    given_paths = expanded(paths)
+    for given in given_paths:
         try:
             given.stat()
-            found = _listing(given, _DEEPEST) if given.is_dir() else [given]
+            found = _listing(given, DEEPEST, unopened) if given.is_dir() else [given]
         except FileNotFoundError:
             raise InputError(given, "there is no such file or folder", "Check the path.") from None
         except (OSError, ValueError) as error:
@@ -35,15 +48,37 @@ def find_files(paths: Sequence[str | PathLike[str]]) -> list[Path]:
             files.setdefault(os.path.realpath(file), file)
     if not files:
         raise InputError("(no path)", "nothing was given to read", "Pass a trace or a folder of traces.")
-    return list(files.values())
+    listed = list(files.values())
+    copies = {file: original for file in listed if (original := _stand_in(file, listed))}
+    unopened = [each for each in unopened if not any(Path(f).is_relative_to(each.resolve()) for f in files)]
+    return Listing(given_paths, [file for file in listed if file not in copies], copies, unopened)
+
+
+def find_files(paths: Sequence[str | PathLike[str]]) -> list[Path]:
+    return list_files(paths).files
+
+
+def expanded(paths: Sequence[str | PathLike[str]]) -> list[Path]:
+    """A pattern that no shell has expanded stands for its matches, so that it can name one side of a diff."""
+    refuse_empty(paths=list(paths))
+    found = []
+    for path in (os.fspath(each) for each in paths):
+        is_pattern = re.search(r"[*?\[]", path) and not os.path.lexists(path)
+        found += (sorted(glob.glob(path), key=natural) if is_pattern else []) or [path]  # noqa: PTH207  may be absolute
+    return [Path(path) for path in found]
 
 
 def group_stages(files: Sequence[Path]) -> list[tuple[Path, ...]]:
     """Files that are stretches of one process, together. Most groups hold one file."""
     groups: dict[Path, list[Path]] = {}
     for file in files:
-        groups.setdefault(without_stage(file), []).append(file)
+        staged = without_stage(file) != file
+        groups.setdefault(unpacked(without_stage(file)) / "stages" if staged else file, []).append(file)
     return [tuple(group) for group in groups.values()]
+
+
+def named_like_trace(file: Path) -> bool:
+    return bool(_LIKE_A_TRACE.search(file.name))
 
 
 def unreadable(path: Path, error: Exception) -> InputError:
@@ -51,31 +86,29 @@ def unreadable(path: Path, error: Exception) -> InputError:
     return InputError(path, f"it cannot be read ({reason})", "Check the path and its permissions.")
 
 
-def _listing(folder: Path, depth: int) -> list[Path]:
+def _listing(folder: Path, depth: int, unopened: list[Path]) -> list[Path]:
     """A folder's files. Its subfolders count only if no file here is named like a trace."""
     entries = sorted(
         (e for e in folder.iterdir() if not e.name.startswith(".")), key=lambda e: natural(e.name)
     )
-    names = {entry.name for entry in entries}
     # A dangling link is listed, so that a rank on an unmounted disk does not vanish without a word.
-    files = [e for e in entries if (e.is_file() or not e.exists()) and not _is_second_copy(e, names)]
-    if depth and not any(
-        re.search(r"trace.*\.json|rank.*\.json|\.json\.gz$|\.sqlite|\.nsys-rep", f.name) for f in files
-    ):
-        for entry in entries:
-            if entry.is_dir() and os.access(entry, os.R_OK | os.X_OK):
-                files += _listing(entry, depth - 1)
-    return files
+    files = [e for e in entries if e.is_file() or not e.exists()]
+    below = [e for e in entries if depth and e.is_dir() and os.access(e, os.R_OK | os.X_OK)]
+    if any(map(named_like_trace, files)):
+        unopened += [each for each in below if any(map(named_like_trace, _listing(each, 1, [])))]
+        return files
+    return files + [file for each in below for file in _listing(each, depth - 1, unopened)]
 
 
-def _is_second_copy(file: Path, names: set[str]) -> bool:
-    """Whether another file in the folder holds the same recording in a form that is quicker to read."""
+def _stand_in(file: Path, listed: list[Path]) -> Path | None:
+    """A file beside it that holds the same recording in a form that is quicker to read."""
     if merged := _MERGED.fullmatch(file.name):
-        return any(name.startswith(f"{merged[1]}-TP-") for name in names)
-    export = file.with_suffix(".sqlite")
-    if file.suffix == ".nsys-rep" and export.name in names and export.is_file():
-        return export.stat().st_mtime >= file.stat().st_mtime
-    report = file.with_suffix(".nsys-rep")
-    if file.suffix == ".sqlite" and report.name in names and report.is_file():
-        return not _is_second_copy(report, names)
-    return False
+        parts = (each for each in listed if f"-{merged[1]}-TP-" in f"-{each.name}")
+        return next((part for part in parts if part.parent == file.parent), None)
+    if file.suffix not in (".sqlite", ".nsys-rep"):
+        return None
+    export, report = file.with_suffix(".sqlite"), file.with_suffix(".nsys-rep")
+    if not all(each in listed and each.is_file() for each in (export, report)):
+        return None
+    newer = export if export.stat().st_mtime >= report.stat().st_mtime else report
+    return None if newer == file else newer

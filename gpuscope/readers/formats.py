@@ -5,10 +5,11 @@ from dataclasses import replace
 from pathlib import Path
 
 from gpuscope.errors import InputError
-from gpuscope.readers import kineto, nsight, rocprof
+from gpuscope.readers import foreign, kineto, nsight, rocprof
+from gpuscope.readers.contents import OWN_OUTPUT
 from gpuscope.readers.files import unreadable
 from gpuscope.readers.names import named_rank
-from gpuscope.readers.source import NoTraceError, Source
+from gpuscope.readers.source import NoTraceError, OwnOutputError, Source
 from gpuscope.trace import Trace
 
 _UNPACK = "Unpack it and pass the traces inside."
@@ -30,6 +31,9 @@ def parse(path: Path) -> list[Trace]:
     try:
         with path.open("rb") as file:
             traces = _read(Source(path, file))
+    except NoTraceError:
+        foreign.check_path(path)
+        raise
     except OSError as error:
         raise unreadable(path, error) from None
     except MemoryError:
@@ -38,6 +42,10 @@ def parse(path: Path) -> list[Trace]:
 
 
 def _read(source: Source) -> list[Trace]:
+    if OWN_OUTPUT.match(source.head):
+        raise OwnOutputError(
+            source.path, "it is gpuscope's own output", "Pass the traces that it was made from."
+        )
     for kinds, error in ((_STAND_INS, InputError), (_OTHER_KINDS, NoTraceError)):
         for pattern, (cause, remedy) in kinds.items():
             if re.match(pattern, source.head):

@@ -1,26 +1,16 @@
-"""Gives every trace a rank of its own, from claims light enough to send between machines."""
+"""Gives every trace a rank of its own, and tells from the files' names which are absent."""
 
 import itertools
 from collections.abc import Sequence
-from dataclasses import dataclass
 from pathlib import PurePath
-from typing import Self
 
-from gpuscope.readers.names import place
+from gpuscope.readers.claims import Claim
+from gpuscope.readers.names import Place, least_sizes, place
 from gpuscope.readers.wording import count, some
-from gpuscope.trace import Finding, Trace
+from gpuscope.trace import Finding
 
-
-@dataclass(frozen=True)
-class Claim:
-    source: str
-    rank: int | None
-    world_size: int | None = None
-    has_device_work: bool = True
-
-    @classmethod
-    def of(cls, trace: Trace) -> Self:
-        return cls(trace.source, trace.rank, trace.world_size, len(trace.ops) > 0)
+# Past this, a number in a name is no index.
+_MOST_RANKS = 1 << 14
 
 
 def assign_ranks(claims: Sequence[Claim]) -> tuple[list[int], list[Finding]]:
@@ -57,7 +47,7 @@ def assign_ranks(claims: Sequence[Claim]) -> tuple[list[int], list[Finding]]:
         if (claimed := wanted[index]) is not None and claims[index].has_device_work == any_work
     ]:
         message = f"{count(len(clashes), 'trace')} claimed a rank that another holds: {some(clashes)}."
-        remedy = "If the files come from different runs, pass one run at a time."
+        remedy = "They were recorded at the same time. If they are separate jobs, pass one at a time."
         findings.append(Finding("duplicate_rank", message, remedy))
     if extras := [f"{name(index)} (shown as rank {ranks[index]})" for index in moved if index in helpers]:
         message = f"No device work and no rank of its own, as in a server's front end: {some(extras)}."
@@ -65,6 +55,52 @@ def assign_ranks(claims: Sequence[Claim]) -> tuple[list[int], list[Finding]]:
             Finding("host_only_process", message, "Pass only the workers' files to leave it out.")
         )
     return [ranks[index] for index in range(len(claims))], findings
+
+
+def absent_ranks(claims: Sequence[Claim]) -> list[Finding]:
+    """Those that the traces' own world size does not show. Names give only a least size for the job."""
+    workers = [claim for claim in claims if claim.has_device_work] or claims
+    world = max(claim.world_size or 0 for claim in workers)
+    if world > len(claims):
+        return []
+    absent = _absent_places(workers, world)
+    if not absent and len(ranks := {claim.rank for claim in workers if claim.rank is not None}) == len(
+        workers
+    ):
+        absent = [f"rank {rank}" for rank in range(min(max(world, *ranks), _MOST_RANKS)) if rank not in ranks]
+    if not absent:
+        return []
+    message = (
+        f"The job has at least {len(workers) + len(absent):,} ranks, and no file is of {some(absent)}. "
+        "Waiting for an absent rank looks like communication."
+    )
+    return [Finding("missing_ranks", message, "Pass the folder that holds every rank's trace.")]
+
+
+def _absent_places(workers: Sequence[Claim], world: int) -> list[str]:
+    seen = {where for claim in workers if (where := place(claim.source))}
+    if not seen:
+        return []
+    sizes = [least_sizes(claim.source) for claim in workers]
+    dp, pp, tp = (max(each[axis] for each in sizes) for axis in range(3))
+    # With data-parallel attention, SGLang's TP index runs over the whole stage, and DP is a part of it.
+    within = len({(each.pp, each.tp) for each in seen}) == len(seen) and all(e.dp <= e.tp for e in seen)
+    if within and any("-DP-" in claim.source for claim in workers):
+        seen, dp, tp = {Place(0, each.pp, each.tp) for each in seen}, 1, max(tp, dp)
+    replicas: Sequence[int] = range(dp)
+    if world and len({each.dp for each in seen}) == 1:  # a whole replica, passed to be studied alone
+        replicas = [next(iter(seen)).dp]
+    if len(replicas) * pp * tp > _MOST_RANKS:
+        return []
+    return [
+        " ".join(
+            f"{axis} {at}"
+            for axis, at, size in zip(("DP", "PP", "TP"), where, (dp, pp, 2), strict=True)
+            if size > 1
+        )
+        for where in itertools.product(replicas, range(pp), range(tp))
+        if Place(*where) not in seen
+    ]
 
 
 def _by_place(claims: list[Claim]) -> list[int] | None:

@@ -27,7 +27,7 @@ from gpuscope.trace.side import (
     Tenants,
 )
 
-_NAME = re.compile(r"rank(\d{1,9})\.(nvml|processes|routing|calibration)\.parquet")
+TABLE_NAME = re.compile(r"rank(\d{1,9})\.(nvml|processes|routing|calibration)\.parquet")
 _BATCH_ROWS = 4096
 _MOST_BYTES = 2**29
 _MOST_INDEX = 2**31
@@ -65,7 +65,7 @@ def _files(paths: Sequence[str | PathLike[str]]) -> list[tuple[Path, int, str]]:
     files = [
         file for each in folders for file in sorted(each.glob("*.parquet"), key=lambda f: natural(f.name))
     ]
-    named = ((file, _NAME.fullmatch(file.name)) for file in files if file.is_file())
+    named = ((file, TABLE_NAME.fullmatch(file.name)) for file in files if file.is_file())
     return [(file, int(name[1]), name[2]) for file, name in named if name]
 
 

@@ -36,6 +36,10 @@ class NoTraceError(InputError):
     """A sound file of some other kind. In a folder it is passed over without a word."""
 
 
+class OwnOutputError(NoTraceError):
+    """An export or a report, which may lie beside the traces that it was made from."""
+
+
 class Source:
     """Reads a file once, front to back, so that pipes work too."""
 

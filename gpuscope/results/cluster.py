@@ -2,16 +2,17 @@
 
 from collections.abc import Callable, Sequence
 from os import PathLike
-from pathlib import Path
 from typing import Any
 
 from gpuscope import readers
 from gpuscope.analysis.cpu import could_be_cpu_run
 from gpuscope.errors import InputError, missing_extra
-from gpuscope.readers import Claim, Reading
+from gpuscope.readers import Reading
+from gpuscope.readers.files import Listing, expanded
+from gpuscope.readers.job import Account, Job
+from gpuscope.readers.run_folder import Beside, read_beside
 from gpuscope.replay.model import RankModel, model_rank
 from gpuscope.rules import Rules
-from gpuscope.trace import Finding
 from gpuscope.trace.side import Calibration
 
 _CONNECT_S = _WORKERS_S = 10
@@ -28,18 +29,16 @@ def model_on_cluster(
     address: str,
     paths: Sequence[str | PathLike[str]],
     rules: Rules,
-    measured: Calibration | None,
     cache: bool,
     progress: Callable[[int, int], None] | None,
-) -> tuple[list[RankModel], list[Finding]]:
+) -> tuple[Job, Beside, list[RankModel]]:
     source = f"--scheduler {address}"
     try:
         import distributed
     except ImportError:
         raise missing_extra(source, "Dask", "dask") from None
     # Workers have working folders of their own.
-    paths = [Path(path).absolute() for path in paths]
-    groups = readers.group_stages(readers.find_files(paths))
+    listing = readers.list_files([path.absolute() for path in expanded(paths)])
     try:
         client = distributed.Client(address, timeout=_CONNECT_S, set_as_default=False)
     except (OSError, ValueError) as error:
@@ -48,9 +47,7 @@ def model_on_cluster(
     with client:
         try:
             client.wait_for_workers(1, timeout=_WORKERS_S)
-            return _run(
-                client, paths, groups, _Sealed(rules, measured), cache, progress or (lambda done, total: None)
-            )
+            return _run(client, listing, rules, cache, progress or (lambda done, total: None))
         except TimeoutError:
             raise InputError(source, "the cluster has no workers", f"Run: dask worker {address}") from None
         except distributed.KilledWorker:
@@ -59,50 +56,37 @@ def model_on_cluster(
 
 
 def _run(
-    client: Any,
-    paths: Sequence[str | PathLike[str]],
-    groups: Sequence[Sequence[Path]],
-    sealed: _Sealed,
-    cache: bool,
-    progress: Callable[[int, int], None],
-) -> tuple[list[RankModel], list[Finding]]:
+    client: Any, listing: Listing, rules: Rules, cache: bool, progress: Callable[[int, int], None]
+) -> tuple[Job, Beside, list[RankModel]]:
     from distributed import as_completed
 
+    groups = readers.group_stages(listing.files)
     readings = client.map(readers.read_group, groups, cache=cache, pure=False)
     # A trace's rank depends on what the others claim, so the claims come back first.
-    pending, total, done = client.map(_claims, readings), sum(map(len, groups)), 0
+    pending, total, done = client.map(_account, readings), sum(map(len, groups)), 0
     sizes = dict(zip(pending, map(len, groups), strict=True))
     progress(done, total)
     for future in as_completed(pending, loop=client.loop):
         progress(done := done + sizes[future], total)
-    answers = client.gather(pending)
-    on_cpu = all(client.gather(client.map(_without_gpu, readings)))
-    places = [
-        (reading, i)
-        for reading, (claims, _) in zip(readings, answers, strict=True)
-        for i in range(len(claims))
-    ]
-    skipped = readers.skipped_files(
-        paths, [e for _, errors in answers for e in errors], any_read=bool(places)
-    )
-    ranks, findings = readers.assign_ranks([claim for claims, _ in answers for claim in claims])
-
-    shared = client.submit(_same, sealed, pure=False)
-    ordered = sorted(zip(ranks, places, strict=True), key=lambda pair: pair[0])
-    models = [client.submit(_model, *place, rank, shared, on_cpu, pure=False) for rank, place in ordered]
-    return client.gather(models), [*skipped, *findings]
+    job = readers.settle(listing, client.gather(pending))
+    beside = read_beside(job)
+    seats = [(readings[member.account], member.place, member.rank) for member in job.members]
+    on_cpu = all(client.gather([client.submit(_without_gpu, reading, place) for reading, place, _ in seats]))
+    shared = client.submit(_same, _Sealed(rules, beside.side.calibration), pure=False)
+    models = [client.submit(_model, *seat, shared, on_cpu, pure=False) for seat in seats]
+    return job, beside, client.gather(models)
 
 
 def _same(sealed: _Sealed) -> _Sealed:
     return sealed
 
 
-def _claims(reading: Reading) -> tuple[list[Claim], list[InputError]]:
-    return [Claim.of(trace) for trace in reading.traces], reading.errors
+def _account(reading: Reading) -> Account:
+    return reading.account
 
 
-def _without_gpu(reading: Reading) -> bool:
-    return all(map(could_be_cpu_run, reading.traces))
+def _without_gpu(reading: Reading, index: int) -> bool:
+    return could_be_cpu_run(reading.traces[index])
 
 
 def _model(reading: Reading, index: int, rank: int, sealed: _Sealed, on_cpu: bool) -> RankModel:

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cache, partial
 from typing import Any
 
@@ -82,7 +82,7 @@ class _Side:
     causes: pd.DataFrame
     roles: pd.DataFrame
     kernels: pd.DataFrame
-    marked_steps: int = 0  # within the one row of a whole trace
+    marked_steps: int = field(default=0, kw_only=True)  # within the one row of a whole trace
 
 
 def diff(before: Paths | Recording, after: Paths | Recording, *, window: str = "steps") -> Comparison:

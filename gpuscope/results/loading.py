@@ -9,8 +9,7 @@ from typing import TYPE_CHECKING
 
 from gpuscope import readers
 from gpuscope.errors import InputError, refuse_empty
-from gpuscope.readers.notes import read_notes
-from gpuscope.readers.side import read_side_tables
+from gpuscope.readers.run_folder import read_beside
 from gpuscope.rules import load_rules
 from gpuscope.threads import cores
 
@@ -28,7 +27,7 @@ def load(
     scheduler: str | None = None,
     progress: Callable[[int, int], None] | None = None,
 ) -> "Recording":
-    """Read a trace, a folder of ranks, or several of either as one job.
+    """Read a trace, a folder of ranks, or several of either as one job. Separate recordings are refused.
 
     `rules` are TOML files that extend the built-in ones. `scheduler` is the address of a Dask
     cluster that can see the files. `progress` is told how many files are done, and of how many.
@@ -38,37 +37,36 @@ def load(
     ruleset = load_rules(rules)
     if not sources:
         raise InputError("gpuscope.load", "no path was given", "Pass a trace file or a folder of ranks.")
-    side, damaged = read_side_tables(sources)
     if scheduler:
         from gpuscope.results.cluster import model_on_cluster
 
-        ranks, findings = model_on_cluster(scheduler, sources, ruleset, side.calibration, cache, progress)
+        job, beside, ranks = model_on_cluster(scheduler, sources, ruleset, cache, progress)
     else:
         with ThreadPoolExecutor(min(cores(), 8)) as pool:
             # Scanning releases the GIL, so pandas can be imported meanwhile.
             imported = pool.submit(import_module, "gpuscope.results.recording")
-            run = readers.load(sources, cache=cache, progress=progress)
+            job, traces = readers.read_job(sources, cache, progress)
             imported.result()
             from gpuscope.analysis.cpu import could_be_cpu_run
             from gpuscope.replay.model import model_rank
 
-            on_cpu = all(map(could_be_cpu_run, run.traces))
-            ranks = list(
-                pool.map(lambda trace: model_rank(trace, ruleset, on_cpu, side.calibration), run.traces)
-            )
-            findings = list(run.findings)
-            del run
+            beside, on_cpu = read_beside(job), all(map(could_be_cpu_run, traces))
+            measured = beside.side.calibration
+            ranks = list(pool.map(lambda trace: model_rank(trace, ruleset, on_cpu, measured), traces))
+            del traces
 
     from gpuscope.replay.model import model_job
     from gpuscope.results.recording import Recording
 
-    notes, doubts = read_notes(sources)
-    model = model_job(ranks, ruleset, [*findings, *doubts, *damaged], side)
-    inputs = (
-        *(Path(each.timeline.processes[rank].source) for each in ranks for rank in each.timeline.processes),
-        *map(Path, rules),
+    model = model_job(ranks, ruleset, [*job.findings, *beside.findings], beside.side)
+    inputs = (*(file for member in job.members for file in member.claim.files), *map(Path, rules))
+    return Recording(
+        ", ".join(map(str, sources)),
+        model,
+        beside.notes,
+        tuple(file.absolute() for file in inputs),
+        next(iter(beside.folders), None),
     )
-    return Recording(", ".join(map(str, sources)), model, notes, inputs)
 
 
 def recorded(source: "Paths | Recording") -> "Recording":

@@ -5,7 +5,6 @@ from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from os import PathLike
-from pathlib import Path
 from typing import TYPE_CHECKING, Any
 from weakref import WeakKeyDictionary
 
@@ -159,7 +158,8 @@ def _fit_recording(recording: "Recording") -> Evidence:
     evidence = Evidence(fitted, gpu=gpu, chunk=int(np.nan_to_num(chunk)))
     # Another program's run.json lacks these, and a damaged one is among the recording's findings.
     with suppress(OSError, ValueError, LookupError, TypeError, AttributeError, RecursionError):
-        return _with_run_file(evidence, json.loads(Path(recording.source, "run.json").read_bytes()))
+        if recording._folder:
+            return _with_run_file(evidence, json.loads((recording._folder / "run.json").read_bytes()))
     return evidence
 
 

@@ -25,6 +25,7 @@ class Recording:
     _model: Model
     _notes: dict[str, str] = field(default_factory=dict)  # from the run folder's run.json
     _inputs: tuple[Path, ...] = ()  # the traces and rule files, which no output may replace
+    _folder: Path | None = None  # the run folder
 
     def __repr__(self) -> str:
         return (

@@ -89,7 +89,7 @@ def test_dropped_files_stay_in_their_folder_and_bad_ones_are_explained(tmp_path)
     assert browser.post("/upload", data={"file": (io.BytesIO(b"{}"), "x.json")}).status_code == 403
     answer = browser.post("/upload", data={"file": (io.BytesIO(b"words"), "../../x.json")}, headers=OURS)
     [stored] = tmp_path.rglob("*.json")
-    assert stored.parent.parent == folder
+    assert stored.parents[2] == folder
     library.open(run := library.runs[answer.json["run"]])
     while not (run.error or run.ready):
         time.sleep(0.01)
@@ -99,13 +99,31 @@ def test_dropped_files_stay_in_their_folder_and_bad_ones_are_explained(tmp_path)
 def test_files_are_one_job_unless_they_claim_the_same_rank(tmp_path):
     def names(*ranks):
         library = Library()
-        sketches = [queued([GEMM], sketch=Sketch(rank, 2)) for rank in ranks]
+        sketches = [
+            queued([GEMM], ns=100 + place, sketch=Sketch(rank, 2)) for place, rank in enumerate(ranks)
+        ]
         library.add_paths(
             [each.write(tmp_path / name) for each, name in zip(sketches, "ab", strict=True)], gpuscope.load
         )
         return list(library.runs)
 
     assert (names(0, 1), names(0, 0)) == (["a and 1 more"], ["a", "b"])
+
+
+def test_a_before_and_an_after_dropped_together_are_two_runs(tmp_path):
+    library, files = Library(), []
+    for side, ns in (("old", 100), ("new", 120)):
+        for rank in (1, 0):
+            sketch = queued([GEMM], steps=3, ns=ns, sketch=Sketch(rank, 2, clock=10**6 * ns))
+            data = sketch.write(tmp_path / "spare").read_bytes()
+            files.append((io.BytesIO(data), f"{side}-TP-{rank}.trace.json"))
+    name = client(library, tmp_path).post("/upload", data={"file": files}, headers=OURS).json["run"]
+    library.open(whole := library.runs[name])
+    while name in library.runs and not (whole.error or whole.ready):
+        time.sleep(0.01)
+    found = {name: run.analysis.phases["step_ns"].tolist() for name, run in library.runs.items()}
+    assert found == {"old-TP": [101_000], "new-TP": [121_000]}
+    assert library.successors[name] is library.runs["old-TP"]
 
 
 def test_a_port_in_use_is_explained():

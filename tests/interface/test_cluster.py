@@ -1,13 +1,16 @@
 """A real Dask scheduler and worker processes, on loopback."""
 
 import os
+import shutil
 import signal
 import socket
 from dataclasses import replace
 
 import pytest
 from distributed import Client, LocalCluster
+from side_tables import write_samples
 from simulator import SAMPLE, simulate
+from sketch import GEMM, Sketch, queued
 
 import gpuscope
 from gpuscope.results import cluster as on_cluster
@@ -55,3 +58,17 @@ def test_no_scheduler(command, job, monkeypatch):
         unused.bind(("127.0.0.1", 0))
         outcome = command("analyze", job, "--scheduler", f"127.0.0.1:{unused.getsockname()[1]}")
     assert outcome.code == 2 and "no scheduler answers there" in outcome.err
+
+
+def test_a_cluster_tells_runs_apart_as_one_machine_does(cluster, tmp_path):
+    for name, clock in (("a", 0), ("b", 600_000_000)):
+        (tmp_path / name).mkdir()
+        queued([GEMM], sketch=Sketch(clock=clock)).write(tmp_path / name / "rank0.json")
+    write_samples(tmp_path / "a", [1])
+    shutil.copy(tmp_path / "a/rank0.json", tmp_path / "a/spare.json")
+    with pytest.raises(gpuscope.InputError, match="2 separate recordings"):
+        gpuscope.load(tmp_path, scheduler=cluster.scheduler_address)
+    found = gpuscope.load(tmp_path / "a/*.json", scheduler=cluster.scheduler_address)
+    assert found.ranks == list(found._model.side.samples) == [0] and "second_copy" in set(
+        found.health["code"]
+    )

@@ -20,9 +20,10 @@ def ops(path, *columns):
 
 def test_kineto_traces(corpus):
     paths = [p for p in corpus.rglob("*.json.gz") if p.stat().st_size < 400_000]
-    assert paths
-    for path in paths:
-        events = json.loads(gzip.decompress(path.read_bytes()), parse_float=Decimal)["traceEvents"]
+    documents = {path: json.loads(gzip.decompress(path.read_bytes()), parse_float=Decimal) for path in paths}
+    traces = {path: each["traceEvents"] for path, each in documents.items() if "traceEvents" in each}
+    assert traces
+    for path, events in traces.items():
         expected = [
             (int(e["ts"] * 1000), int((e["ts"] + e["dur"]) * 1000), e["name"], e["args"]["correlation"])
             for e in events

@@ -67,8 +67,9 @@ def test_a_dangling_link_is_reported(folder):
     assert codes(load([path])) == ["skipped_file"]
 
 
-def test_two_files_of_one_rank_are_both_kept(folder):
-    run = load([folder({"a.json": ranked(0), "b.json": ranked(0), "c.json": ranked(1)})])
+def test_two_processes_that_claim_one_rank_are_both_kept(folder):
+    other = ranked(0, events=[event("cuda_runtime", "cudaLaunchKernel", 1, 1, 7, 7), kernel("k", 5, 5)])
+    run = load([folder({"a.json": ranked(0), "b.json": other, "c.json": ranked(1)})])
     assert (ranks(run), codes(run)) == ({"a.json": 0, "c.json": 1, "b.json": 4}, ["duplicate_rank"])
     assert run.traces[2].environment["claimed_rank"] == "0"
 
@@ -94,7 +95,7 @@ def test_a_front_end_does_not_take_a_workers_rank(folder):
     ],
 )
 def test_ranks_from_names(folder, expected):
-    assert ranks(load([folder(dict.fromkeys(expected, text()))])) == expected
+    assert ranks(load([folder({name: text(host_name=name) for name in expected})])) == expected
 
 
 def test_replicas_that_each_count_from_zero():
@@ -143,7 +144,7 @@ def test_reading_imports_neither_pandas_nor_torch(folder):
     export(path / "b.sqlite")
     script = (
         "import sys; from gpuscope.readers import load\n"
-        "for _ in 'cold', 'cached': assert len(load(sys.argv[1:]).traces) == 2\n"
+        "for _ in 'cold', 'cached': assert all(load([each]).traces for each in sys.argv[1:])\n"
         "print({'pandas', 'torch'} & set(sys.modules))"
     )
-    assert subprocess.check_output([sys.executable, "-c", script, path], text=True) == "set()\n"
+    assert subprocess.check_output([sys.executable, "-c", script, *path.iterdir()], text=True) == "set()\n"

@@ -174,7 +174,10 @@ def test_a_database_with_no_event_left_is_refused(tmp_path, read, size):
         read(export(tmp_path / "a").read_bytes()[:size])
 
 
-@pytest.mark.parametrize(("table", "cause"), [("users", "no Nsight"), ("rocpd_op", "rocprofv3 database")])
+@pytest.mark.parametrize(
+    ("table", "cause"),
+    [("users", "no Nsight"), ("rocpd_op", "RPD"), ("rocpd_event_1", "rocprofv3"), ("CANN_API", "Ascend")],
+)
 def test_other_databases_are_refused(exported, table, cause):
     with pytest.raises(InputError, match=cause):
         exported(**{"StringIds": [], KERNEL: [], RUNTIME: [], table: [{"id": 1}]})
@@ -232,4 +235,4 @@ def test_a_failing_nsys_is_quoted(report, tmp_path):
 def test_a_report_beside_its_export_is_read_once(report):
     export(report.with_suffix(".sqlite"))
     run = load([report.parent])
-    assert (len(run.traces), run.findings) == (1, ())
+    assert (len(run.traces), [finding.code for finding in run.findings]) == (1, ["second_copy"])

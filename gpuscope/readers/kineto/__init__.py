@@ -8,7 +8,7 @@ from pathlib import Path
 import numpy as np
 
 from gpuscope.errors import InputError
-from gpuscope.readers import limits
+from gpuscope.readers import foreign, limits
 from gpuscope.readers.kineto import fields as f
 from gpuscope.readers.kineto import repairs
 from gpuscope.readers.kineto.categories import Category, category, current_category, old_category
@@ -42,12 +42,12 @@ def read(source: Source) -> list[Trace]:
     for number, document in enumerate(found, 1):
         name = str(source.path) if len(found) == 1 else f"{source.path} [part {number}]"
         damage = source.damage if number == len(found) else None
-        traces += _drafts(source.path, name, document, damage, findings)
+        traces += _drafts(source, name, document, damage, findings)
     return [tidy(draft) for draft in traces]
 
 
 def _drafts(
-    path: Path, name: str, document: Document, damage: str | None, earlier: list[Finding]
+    source: Source, name: str, document: Document, damage: str | None, earlier: list[Finding]
 ) -> list[Trace]:
     header = read_header(document.head, document.tail)
     events = document.events.finish()
@@ -56,11 +56,15 @@ def _drafts(
     if unpaired:
         message = f"Set aside {count(unpaired, 'begin or end event')} without a partner."
         findings.append(Finding("unpaired_events", message, "Stop the profiler outside any open range."))
-    categories = _categories(events)
+    categories, named = _categories(events)
+    if (categories == Category.KERNEL.value).any():
+        findings += foreign.about_device(named)
+    else:
+        foreign.check_events(source.path, source.head, named, events.words, header.environment.get("backend"))
     findings += repairs.about_categories(events, is_span & (categories == Category.UNKNOWN.value))
     wanted = is_span & (categories < Category.IGNORED.value)
     drafts = []
-    for label, among in _processes(path, events, wanted):
+    for label, among in _processes(source.path, events, wanted):
         start, on_device = events[f.START], categories <= Category.MEMSET.value
         keep, set_aside = plausible(start, events[f.DURATION], on_device, among)
         mixed = repairs.about_processes(events, keep & (categories == Category.CALL.value))
@@ -81,15 +85,22 @@ def _drafts(
     return drafts
 
 
-def _categories(events: Events) -> Ints:
-    categories = events.convert(events[f.CATEGORY], category, np.int8)
+def _categories(events: Events) -> tuple[Ints, set[str]]:
+    """Each event's, and the names that the file uses."""
+    named = set()
+
+    def noted(name: str) -> Category:
+        named.update(name.lower().split(","))
+        return category(name)
+
+    categories = events.convert(events[f.CATEGORY], noted, np.int8)
     is_op, is_old = categories == Category.OP.value, categories == Category.OP_OR_ANNOTATION.value
     categories[is_op] = events.convert(events[f.NAME][is_op], current_category, np.int8)
     if is_old.any():
         categories[is_old] = events.convert(events[f.NAME][is_old], old_category, np.int8)
         # The legacy profiler repeats each operator on a row of device time, which is no kernel.
         categories[events.convert(events[f.PID], "CUDA functions".__eq__, bool)] = Category.IGNORED
-    return categories
+    return categories, named
 
 
 def _processes(path: Path, events: Events, wanted: Mask) -> Iterable[tuple[str, Mask]]:

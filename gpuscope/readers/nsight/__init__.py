@@ -10,7 +10,7 @@ from typing import TypeVar
 import numpy as np
 
 from gpuscope.errors import InputError
-from gpuscope.readers import limits
+from gpuscope.readers import foreign, limits
 from gpuscope.readers.nsight import machine
 from gpuscope.readers.nsight.database import ABSENT, Database
 from gpuscope.readers.nsight.events import ACTIVITY, ID_MASK, Events, Owned, duration
@@ -90,8 +90,7 @@ def _read(file: Path, shown: Path, damage: str | None = None) -> list[Trace]:
 
 def _traces(database: Database, shown: Path) -> list[Trace]:
     if "StringIds" not in database.tables and not any(str(t).startswith(ACTIVITY) for t in database.tables):
-        if any(str(table).startswith("rocpd_") for table in database.tables):
-            raise InputError(shown, "it is a rocprofv3 database", "Record with `--output-format json`.")
+        foreign.check_tables(shown, database.tables)
         if database.cut:
             raise InputError(shown, "the SQLite database is cut off before its tables", _AGAIN)
         raise NoTraceError(shown, "it is a SQLite database, but no Nsight Systems export", _AGAIN)
