@@ -8,7 +8,7 @@ import numpy as np
 
 from gpuscope.analysis.arrays import at, groups, sum_by
 from gpuscope.analysis.collectives import Collectives
-from gpuscope.analysis.imbalance import turns
+from gpuscope.analysis.imbalance import Turns, turns
 from gpuscope.analysis.marks import parse_mark
 from gpuscope.analysis.routing import Routing, summarise_routing
 from gpuscope.analysis.timeline import PHASES, Phase, Timeline
@@ -52,7 +52,7 @@ class Case:
         return find_loops(self.model)
 
     @cached_property
-    def turn(self) -> Ints:
+    def turn(self) -> Turns:
         return turns(self.window, self.model.matching)
 
     @cached_property

@@ -50,7 +50,7 @@ def _against_peers(case: Case, role: Role) -> Floats:
     fewest = min_by(load.turn, tokens, size)
     alike = ((fewest == max_by(load.turn, tokens, size)) & (fewest != MISSING))[load.turn]
     rows, rank = load.rows[alike], ops.rank[load.rows[alike]]
-    ns, ranks = (ops.finish - ops.begin)[rows], max(case.timeline.processes) + 1
+    ns, ranks = case.turn.work_ns[rows], max(case.timeline.processes) + 1
     # Against each turn's mean, so that ranks in different teams or turns can be compared.
     expected = ns * load.mean_ns[load.turn[alike]] / np.maximum(load.own_ns[alike], 1)
     ratio = np.bincount(rank, ns, ranks) / np.maximum(np.bincount(rank, expected, ranks), 1)

@@ -16,15 +16,17 @@ _TIMES = ("start", "end", "begin", "finish")
 
 
 def shift_clocks(timeline: Timeline, matching: Matching) -> Timeline:
-    shifts = matching.shifts
-    if not any(shifts.values()):
+    moving = {rank: clock for rank, clock in matching.clocks.items() if clock.moves}
+    if not moving:
         return timeline
-    ranks = np.array(sorted(shifts))
-    amounts = np.array([shifts[rank] for rank in ranks], np.int64)
 
     def shifted(table: T) -> T:
         columns = table.columns()
-        amount = amounts[np.searchsorted(ranks, columns["rank"])]
-        return replace(table, **{key: columns[key] + amount for key in _TIMES if key in columns})
+        times = {key: columns[key].copy() for key in _TIMES if key in columns}
+        for rank, clock in moving.items():
+            rows = slice(*np.searchsorted(columns["rank"], (rank, rank + 1)))
+            for column in times.values():
+                column[rows] = clock(column[rows])
+        return replace(table, **times)
 
-    return replace(timeline, **{n: shifted(getattr(timeline, n)) for n in _TABLES})
+    return replace(timeline, **{name: shifted(getattr(timeline, name)) for name in _TABLES})

@@ -6,16 +6,25 @@ import numpy as np
 import pandas as pd
 
 from gpuscope.analysis.arrays import at, codes, groups, max_by, sum_by
+from gpuscope.analysis.collectives import peer_waits
 from gpuscope.analysis.intervals import Intervals
 from gpuscope.analysis.matching import Matching
 from gpuscope.analysis.teams import meeting_times
 from gpuscope.analysis.window import Window
-from gpuscope.rules import Role
+from gpuscope.rules import Role, Trait
 from gpuscope.trace import MISSING, Ints
 
 # Work that grows with the tokens routed to a rank, and work that grows with its own sequences.
 EXPERT_WORK = (Role.EXPERT_GEMM, Role.ACTIVATION, Role.PERMUTE, Role.UNPERMUTE, Role.QUANTISE)
 SEQUENCE_WORK = (Role.ATTENTION, Role.DENSE_GEMM, Role.NORM, Role.ROPE, Role.KV_WRITE)
+
+
+@dataclass(frozen=True, eq=False)
+class Turns:
+    """By op."""
+
+    turn: Ints  # its team and its layer in the lead's step that runs at the same time
+    work_ns: Ints  # its own time, less what it waited for peers
 
 
 @dataclass(frozen=True, eq=False)
@@ -30,8 +39,7 @@ class Load:
     slowest: Ints
 
 
-def turns(window: Window, matching: Matching) -> Ints:
-    """For each op, its team and its layer in the lead's step that runs at the same time."""
+def turns(window: Window, matching: Matching) -> Turns:
     ops, steps = window.timeline.ops, window.timeline.steps
     lead = Intervals(steps.start[window.steps], steps.end[window.steps])
     slot = lead.holding(meeting_times(window.timeline, matching.collective))
@@ -44,16 +52,21 @@ def turns(window: Window, matching: Matching) -> Ints:
     compared = same_model & np.isin(steps.rank, linked) & (slot != MISSING)
     slot = at(np.where(compared, team * len(window.steps) + slot, MISSING), ops.step)
     layers = int(ops.layer.max(initial=0)) + 1
-    return np.where((slot == MISSING) | (ops.layer == MISSING), MISSING, slot * layers + ops.layer)
+    turn = np.where((slot == MISSING) | (ops.layer == MISSING), MISSING, slot * layers + ops.layer)
+    work_ns = ops.finish - ops.begin
+    if (fused := ops.has(Trait.EXCHANGES)).any():
+        work_ns -= peer_waits(window.timeline, matching).clip(0) * fused
+        turn[fused & (matching.collective == MISSING)] = MISSING  # how much of it is work is unknown
+    return Turns(turn, work_ns)
 
 
-def load_of(window: Window, turn: Ints, *roles: Role) -> Load:
-    ops = window.timeline.ops
+def load_of(window: Window, turns: Turns, *roles: Role) -> Load:
+    ops, turn = window.timeline.ops, turns.turn
     size = int(turn.max(initial=MISSING)) + 1
     rows = np.flatnonzero(ops.plays(*roles) & (turn != MISSING))
     share = codes(turn[rows], ops.rank[rows])
     shares = int(share.max(initial=MISSING)) + 1
-    ns = sum_by(share, (ops.finish - ops.begin)[rows], shares)
+    ns = sum_by(share, turns.work_ns[rows], shares)
     share_turn, share_rank = max_by(share, turn[rows], shares), max_by(share, ops.rank[rows], shares)
     mean = sum_by(share_turn, ns, size) // np.maximum(np.bincount(share_turn, minlength=size), 1)
     most = max_by(share_turn, ns, size).clip(0)
@@ -63,12 +76,12 @@ def load_of(window: Window, turn: Ints, *roles: Role) -> Load:
     )
 
 
-def imbalance_by_layer(window: Window, turn: Ints) -> pd.DataFrame:
+def imbalance_by_layer(window: Window, turns: Turns) -> pd.DataFrame:
     """Slowest minus mean, averaged over the steps of a phase. Empty with only one rank in view."""
     layers = int(window.timeline.ops.layer.max(initial=0)) + 1
     tables = []
     for work, role in (("experts", Role.EXPERT_GEMM), ("attention", Role.ATTENTION)):
-        load = load_of(window, turn, role)
+        load = load_of(window, turns, role)
         slot, layer = np.divmod(np.arange(len(load.mean_ns)), layers)
         for phase, steps in window.phases.items():
             mine = np.flatnonzero(np.isin(slot % len(window.steps), steps) & (load.most_ns > 0))

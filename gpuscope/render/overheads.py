@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING
 
 import pandas as pd
 
+from gpuscope.analysis.collectives import FUSED
 from gpuscope.analysis.launches import SHORT_KERNEL_NS
 from gpuscope.units import count, duration, percent
 
@@ -65,24 +66,29 @@ def peers(analysis: "Analysis") -> Rows:
         return
     if found.matched:
         shift = max(map(abs, found.clock_shift_ns.values()))
-        moved = f"clocks moved by up to {duration(shift)}" if shift else "clocks agree"
+        drift = max(map(abs, found.clock_drift_ppm.values()))
+        moved = f"clocks moved by up to {duration(shift)}" if shift or drift else "clocks agree"
+        moved += f" and {drift:.3g} ppm" * bool(drift)
         yield (
             "collectives",
             f"{found.matched:,} matched; {moved}, residual {duration(found.residual_ns or 0)}",
         )
-    for kind in found.kinds.dropna(subset=["wait_ns"]).head(4).to_dict("records"):
-        waiting = kind["wait_ns"] / max(kind["wait_ns"] + kind["transfer_ns"], 1)
-        words = f"{percent(waiting)} is waiting for peers"
+    for kind in found.kinds.dropna(subset=["wait_share"]).head(4).to_dict("records"):
+        words = f"{percent(kind['wait_share'])} is waiting for peers"
+        if kind["collective"] == FUSED:
+            yield "fused kernels", f"{words}; the rest is their work and transfer"
+            continue
         if pd.notna(kind["bus_gbps"]):
             bound = "no less than " * bool(kind["bus_is_lower_bound"])
             words += f"; the rest moves at {bound}{kind['bus_gbps']:.3g} GB/s"
             words += f" (link: {kind['link_gbps']:g})" if pd.notna(kind["link_gbps"]) else ""
         yield kind["collective"], f"{words}; verdict: {kind['verdict']}"
-    for late in found.late_ranks.head(1).to_dict("records"):
-        if late["caused_ns"] > _NOTABLE * path.length_ns:
+    for title, table in (("late rank", found.late_ranks), ("one-off wait", found.one_off_waits)):
+        late = next(iter(table.to_dict("records")), None)
+        if late and late["caused_ns"] > _NOTABLE * path.length_ns:
             reason = late["reason"] if late["reason"] == "started later" else f"more time in {late['reason']}"
             yield (
-                "late rank",
+                title,
                 f"rank {late['rank']} came last {count(late['times_last'], 'time')} ({reason}), and kept "
                 f"its peers waiting for {duration(late['caused_ns'])} in all",
             )

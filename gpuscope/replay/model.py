@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 from gpuscope.analysis.alignment import shift_clocks
 from gpuscope.analysis.build import build_timeline, join
+from gpuscope.analysis.collectives import check_fused_kernels
 from gpuscope.analysis.cpu import cpu_lanes
 from gpuscope.analysis.health import check_job
 from gpuscope.analysis.matching import Matching, match_collectives
@@ -59,5 +60,5 @@ def model_job(
     matching = match_collectives(timeline)
     timeline = shift_clocks(timeline, matching)
     graph = assemble([rank.dependencies for rank in ranks], timeline, matching)
-    found = (*findings, *check_job(timeline, matching.clusters))
+    found = (*findings, *check_job(timeline, matching.clusters), *check_fused_kernels(timeline, matching))
     return Model(timeline, matching, graph, rules, found, side or SideTables())

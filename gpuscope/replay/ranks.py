@@ -6,6 +6,7 @@ from dataclasses import replace
 import numpy as np
 
 from gpuscope.analysis.arrays import at
+from gpuscope.analysis.clock import Clock
 from gpuscope.analysis.collectives import joined_at
 from gpuscope.analysis.matching import Matching
 from gpuscope.analysis.timeline import Timeline
@@ -18,18 +19,20 @@ def join_ranks(
     parts: Sequence[Dependencies], timeline: Timeline, matching: Matching, nodes: Nodes
 ) -> tuple[Ints, Edges]:
     """Each node's recorded time, and all edges."""
-    times, edges = _join(parts, [matching.shifts[rank] for rank in timeline.processes], nodes)
+    times, edges = _join(parts, [matching.clocks[rank] for rank in timeline.processes], nodes)
 
     # A collective ends a transfer time after its last member arrives.
     ops, members = timeline.ops, np.flatnonzero(matching.collective != MISSING)
     joined = joined_at(timeline, matching)
     hub = len(times) + matching.collective[members]
     transfer = ops.finish[members] - joined[matching.collective[members]]
-    waits = transfer >= 0  # a sender or a broadcast's root may be done before its peers come
+    early = transfer < 0  # a sender or a broadcast's root, done before its peers came
+    waits = ~early & ~matching.buffered[members]
     lag = edges.lag.copy()
     lag[members[waits]] = transfer[waits]
     cause = edges.cause[members]
-    arrivals = Edges.of(len(hub), source=members, target=hub, lag=0, link=Link.JOIN, cause=cause, op=members)
+    arrived = np.where(early, nodes.finish(members), members)
+    arrivals = Edges.of(len(hub), source=arrived, target=hub, lag=0, link=Link.JOIN, cause=cause, op=members)
     transfers = Edges.of(
         len(hub),
         source=hub,
@@ -43,23 +46,28 @@ def join_ranks(
     return np.concatenate((times, joined)), edges
 
 
-def _join(parts: Sequence[Dependencies], shifts: Sequence[int], nodes: Nodes) -> tuple[Ints, Edges]:
+def _join(parts: Sequence[Dependencies], clocks: Sequence[Clock], nodes: Nodes) -> tuple[Ints, Edges]:
     if len(parts) == 1:
         return parts[0].times, Edges.concat([*parts[0].regular, parts[0].others])
     times = np.empty(sum(len(part.times) for part in parts), np.int64)
     blocks: list[list[Edges]] = [[] for _ in range(6)]
     ops = calls = extras = 0
-    for part, shift in zip(parts, shifts, strict=True):
+    for part, clock in zip(parts, clocks, strict=True):
         op, call = ops + np.arange(part.nodes.ops), calls + np.arange(part.nodes.calls)
         extra = extras + np.arange(len(part.times) - part.nodes.extra)
         node = np.concatenate(
             (op, nodes.finish(op), nodes.call_start(call), nodes.call_end(call), nodes.extra + extra)
         )
-        times[node] = part.times + shift
+        times[node] = clock(part.times)
         for block, edges in zip(blocks, (*part.regular, part.others), strict=True):
             source, target = at(node, edges.source), node[edges.target]
-            block.append(
-                replace(edges, source=source, target=target, op=at(op, edges.op), call=at(call, edges.call))
-            )
+            lag = _stretched(edges.lag, part.times[edges.target], clock) if clock.rate else edges.lag
+            own = {"op": at(op, edges.op), "call": at(call, edges.call)}
+            block.append(replace(edges, source=source, target=target, lag=lag, **own))
         ops, calls, extras = ops + len(op), calls + len(call), extras + len(extra)
     return times, Edges.concat([edges for block in blocks for edges in block])
+
+
+def _stretched(lag: Ints, until: Ints, clock: Clock) -> Ints:
+    """Measured back from the edge's target, so that rounding leaves equal lags equal and the replay exact."""
+    return np.where(lag > 0, clock(until) - clock(until - lag), lag)

@@ -206,7 +206,7 @@ def _edits(predictor: Predictor, changes: _Changes) -> Iterator[tuple[str, Edit 
 def _balance(predictor: Predictor) -> Iterator[tuple[str, Edit | str]]:
     window, matching = predictor.window, predictor.model.matching
     turn = turns(window, matching)
-    if (turn != MISSING).any():
+    if (turn.turn != MISSING).any():
         yield "rebalance_experts", balance_experts(window, turn)
         yield "rebalance_sequences", balance_sequences(window, turn)
     elif window.timeline.ops.has(Trait.PEER_WAIT).any():

@@ -3,18 +3,18 @@
 import numpy as np
 
 from gpuscope.analysis.arrays import at
-from gpuscope.analysis.imbalance import EXPERT_WORK, SEQUENCE_WORK, load_of
+from gpuscope.analysis.imbalance import EXPERT_WORK, SEQUENCE_WORK, Turns, load_of
 from gpuscope.analysis.window import Window
 from gpuscope.replay.costs import Costs, Edit
 from gpuscope.replay.edits.scale import collective_ns
 from gpuscope.rules import Role, Trait
-from gpuscope.trace import Ints, Mask
+from gpuscope.trace import Mask
 
 
-def balance_experts(window: Window, turn: Ints) -> Edit:
-    timeline = window.timeline
-    evened = _even_out(window, turn, EXPERT_WORK)
-    load = load_of(window, turn, Role.EXPERT_GEMM)
+def balance_experts(window: Window, turns: Turns) -> Edit:
+    timeline, turn = window.timeline, turns.turn
+    evened = _even_out(window, turns, EXPERT_WORK)
+    load = load_of(window, turns, Role.EXPERT_GEMM)
     # An all-to-all lasts as long as its largest share takes to arrive.
     moves = np.flatnonzero(timeline.moves("dispatch", "combine", "all_to_all", "send_recv") & (turn >= 0))
     most = at(load.most_ns, turn[moves], 0)
@@ -28,8 +28,8 @@ def balance_experts(window: Window, turn: Ints) -> Edit:
     return Edit(apply, "In each layer every rank gets the mean expert load, and transfers even out with it.")
 
 
-def balance_sequences(window: Window, turn: Ints) -> Edit:
-    return _even_out(window, turn, SEQUENCE_WORK)
+def balance_sequences(window: Window, turns: Turns) -> Edit:
+    return _even_out(window, turns, SEQUENCE_WORK)
 
 
 def shorten_peer_waits(window: Window, unmatched: Mask) -> Edit:
@@ -43,8 +43,8 @@ def shorten_peer_waits(window: Window, unmatched: Mask) -> Edit:
     return Edit(apply, "Peers are out of view. Half of the wait for them is taken to come from uneven load.")
 
 
-def _even_out(window: Window, turn: Ints, roles: tuple[Role, ...]) -> Edit:
-    load = load_of(window, turn, *roles)
+def _even_out(window: Window, turns: Turns, roles: tuple[Role, ...]) -> Edit:
+    load = load_of(window, turns, *roles)
     factor = load.mean_ns[load.turn] / np.maximum(load.own_ns, 1)
     # Ranks on one host share cores and memory bandwidth, so one that waits already speeds up the others.
     least = 0 if window.timeline.on_cpu else 0.5
