@@ -19,6 +19,7 @@ from gpuscope.dashboards.views import (
 )
 from gpuscope.dashboards.views.context import Context
 from gpuscope.errors import InputError
+from gpuscope.render.analysis import no_verdict
 
 Draw = Callable[[Context], Element]
 
@@ -80,6 +81,6 @@ def _no_work(context: Context) -> Element:
     if analysis is None:
         return absent("There is no trace here", "Record one.", "gpuscope record -o run -- python serve.py")
     return stack(
-        el("h1", "No verdict: the trace holds no GPU work."),
+        el("h1", no_verdict(analysis)),
         overview.health(analysis.health, len(analysis.recording.ranks)),
     )

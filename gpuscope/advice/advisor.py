@@ -195,5 +195,5 @@ def _example(case: Case, proposal: Proposal) -> Location | None:
         return None
     op = int(rows[np.argmax((case.running_ns + ops.starved_ns)[rows])])
     rank, correlation = int(ops.rank[op]), int(ops.correlation[op])
-    start = int(ops.start[op]) - case.model.matching.shifts[rank]
+    start = int(case.model.matching.clocks[rank].inverse()(ops.start[op]))
     return Location(rank, case.timeline.kernel(op).short, start, None if correlation < 0 else correlation)

@@ -58,7 +58,7 @@ class Case:
     @cached_property
     def routing(self) -> Routing | None:
         routes = self.model.side.routes
-        return summarise_routing(routes, self.window, self.model.matching.shifts) if routes else None
+        return summarise_routing(routes, self.window, self.model.host_clocks) if routes else None
 
     @cached_property
     def engine(self) -> str:

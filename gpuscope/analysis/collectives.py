@@ -112,9 +112,9 @@ def _one_offs(timeline: Timeline, matching: Matching, waits: Ints) -> Mask:
             if first in mine and len(rest) > 1 and waits[first] > _ONE_OFF_STEPS * own[rest].sum():
                 found.append(first)
     rows = np.array(found, np.int64)
-    return marked(rows, len(ops)) | at(
-        marked(matching.collective[rows], matching.count), matching.collective, False
-    )
+    mask = at(marked(matching.collective[rows], matching.count), matching.collective, False)
+    mask[rows] = True
+    return mask
 
 
 def _late_ranks(timeline: Timeline, matching: Matching, held: Mask, waits: Ints) -> pd.DataFrame:

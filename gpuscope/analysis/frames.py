@@ -15,6 +15,11 @@ def frame(records: Sequence[Mapping[str, Any]], columns: str) -> pd.DataFrame:
     return pd.DataFrame({name: _column([record[name] for record in records]) for name in columns.split()})
 
 
+def without_times(table: pd.DataFrame) -> pd.DataFrame:
+    """Keeps the counts, and makes null all that was measured."""
+    return table.assign(**{name: None for name in table.columns if name.endswith(("_ns", "noise"))})
+
+
 def nullable(values: Ints) -> pd.arrays.IntegerArray:
     return pd.arrays.IntegerArray(values.astype(np.int64), values == MISSING)
 

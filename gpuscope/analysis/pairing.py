@@ -57,7 +57,7 @@ def pair(
 ) -> Pairing | None:
     """`known` is the clocks' difference where it is settled. `numbers` are both sides' sequence numbers."""
     if numbers:
-        _, left, right = np.intersect1d(*map(_unique, numbers), return_indices=True)
+        _, left, right = np.intersect1d(_unique(numbers[0]), _unique(numbers[1]), return_indices=True)
         choices = [(left, right)] if len(right) else []
     else:
         choices, size = [], len(mine.end)

@@ -7,6 +7,7 @@ import numpy as np
 import pandas as pd
 
 from gpuscope.analysis.arrays import at, codes, run_starts
+from gpuscope.analysis.clock import Clock
 from gpuscope.analysis.frames import frame, nullable
 from gpuscope.analysis.intervals import Intervals
 from gpuscope.analysis.placement import Proposed, contiguous, propose
@@ -65,8 +66,8 @@ class Routing:
         return summed.rename_axis(columns="expert")
 
 
-def summarise_routing(routes: dict[int, Routes], window: Window, shifts: dict[int, int]) -> Routing | None:
-    if (calls := _calls_in(window, routes, shifts)) is None:
+def summarise_routing(routes: dict[int, Routes], window: Window, clocks: dict[int, Clock]) -> Routing | None:
+    if (calls := _calls_in(window, routes, clocks)) is None:
         return None
     layers, layer = np.unique(calls.layer, return_inverse=True)
     experts = calls.tokens.shape[1]
@@ -90,7 +91,7 @@ def summarise_routing(routes: dict[int, Routes], window: Window, shifts: dict[in
     return Routing(experts, table, tuple(ranks), assumed, now, after, placement, calls)
 
 
-def _calls_in(window: Window, routes: dict[int, Routes], shifts: dict[int, int]) -> Calls | None:
+def _calls_in(window: Window, routes: dict[int, Routes], clocks: dict[int, Clock]) -> Calls | None:
     """A router call belongs to the step of the launch that follows it."""
     launches, parts = window.timeline.calls, []
     # A draft model's layers may have another number of experts, and are left out.
@@ -98,7 +99,7 @@ def _calls_in(window: Window, routes: dict[int, Routes], shifts: dict[int, int])
     for rank, table in sorted(routes.items()):
         own = np.flatnonzero((launches.rank == rank) & (launches.first_op != MISSING))
         if len(own):
-            own, time = own[np.argsort(launches.start[own], kind="stable")], table.time + shifts[rank]
+            own, time = own[np.argsort(launches.start[own], kind="stable")], clocks[rank](table.time)
             following = at(own, np.searchsorted(launches.start[own], time))
             kept = at(window.calls, following, False) & (time >= launches.start[own[0]] - _EARLY_NS)
             if len(rows := np.flatnonzero(kept & (table.experts == experts))):

@@ -7,6 +7,7 @@ import numpy as np
 import pandas as pd
 
 from gpuscope.analysis.arrays import groups
+from gpuscope.analysis.clock import Clock
 from gpuscope.analysis.intervals import Intervals
 from gpuscope.analysis.window import Window
 from gpuscope.trace import MISSING, Floats, Ints
@@ -41,10 +42,10 @@ class Watched:
     tokens: int | None
     time: Ints
     metrics: dict[str, Floats]
-    shift: int
+    clock: Clock
 
 
-def watch(side: SideTables, window: Window, shifts: dict[int, int]) -> list[Watched]:
+def watch(side: SideTables, window: Window, clocks: dict[int, Clock]) -> list[Watched]:
     found = []
     ops, steps = window.timeline.ops, window.timeline.steps
     for rank, samples in sorted(side.samples.items()):
@@ -61,8 +62,8 @@ def watch(side: SideTables, window: Window, shifts: dict[int, int]) -> list[Watc
         for facts in _gpus(samples, devices, rank):
             rows = samples.device == facts.device
             metrics = {name: values[rows] for name, values in samples.metrics.items()}
-            time = samples.time[rows] + shifts[rank]
-            found.append(Watched(rank, facts, stretches, tokens, time, metrics, shifts[rank]))
+            time = clocks[rank](samples.time[rows])
+            found.append(Watched(rank, facts, stretches, tokens, time, metrics, clocks[rank]))
     return found
 
 
@@ -141,7 +142,7 @@ def _tenants(gpu: Watched, side: SideTables) -> dict[str, Any]:
     if (table := side.tenants.get(gpu.rank)) is None:
         return unknown
     rows = np.flatnonzero(table.device == gpu.facts.device)
-    if not len(rows := rows[during(table.time[rows] + gpu.shift, gpu.stretches)]):
+    if not len(rows := rows[during(gpu.clock(table.time[rows]), gpu.stretches)]):
         return unknown
     lists = [rows[each] for each in groups(table.time[rows])]
     # With MPS, the one process that is not a client is the server.

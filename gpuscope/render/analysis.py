@@ -49,7 +49,7 @@ def report(analysis: "Analysis", detailed: bool = False) -> Iterator[RenderableT
     recording, total = analysis.recording, analysis.total
     tag = label(recording.synthetic, recording.on_cpu)
     if total is None:
-        yield text(f"{tag}No verdict: the trace holds no GPU work.", "bold")
+        yield text(tag + no_verdict(analysis), "bold")
         yield from doubts(analysis.health, len(recording.ranks), detailed)
         return
     parts: list[tuple[str, Breakdown, int]] = [("the trace", total, 0)]
@@ -84,6 +84,12 @@ def report(analysis: "Analysis", detailed: bool = False) -> Iterator[RenderableT
     yield from advice(analysis, detailed)
     if detailed:
         yield from details(analysis)
+
+
+def no_verdict(analysis: "Analysis") -> str:
+    if analysis.recording._model.timed:
+        return "No verdict: the trace holds no GPU work."
+    return "No verdict: the GPU's timestamps cannot be true."
 
 
 def verdict(analysis: "Analysis", phase: str | None) -> str:

@@ -40,7 +40,7 @@ def export(source: Paths | Recording, output: str | PathLike[str], *, window: st
 
 
 def _events(recording: Recording, window: str) -> Iterator[str]:
-    predictor = recording._predictor(window)
+    predictor = recording._predictor(window, as_stamped=True)
     timeline, graph = predictor.model.timeline, predictor.model.graph
     ops, calls, steps, ranges = timeline.ops, timeline.calls, timeline.steps, timeline.ranges
     path = critical_path(graph, graph.recorded, predictor.window)

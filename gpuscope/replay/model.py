@@ -5,10 +5,12 @@ from dataclasses import dataclass
 
 from gpuscope.analysis.alignment import shift_clocks
 from gpuscope.analysis.build import build_timeline, join
+from gpuscope.analysis.clock import Clock
 from gpuscope.analysis.collectives import check_fused_kernels
 from gpuscope.analysis.cpu import cpu_lanes
 from gpuscope.analysis.health import check_job
 from gpuscope.analysis.matching import Matching, match_collectives
+from gpuscope.analysis.stamps import Stamps, mend_stamps
 from gpuscope.analysis.timeline import Timeline
 from gpuscope.replay.dependencies import Dependencies, find_dependencies
 from gpuscope.replay.graph import Graph, assemble
@@ -23,6 +25,7 @@ class RankModel:
 
     timeline: Timeline
     dependencies: Dependencies
+    stamps: Stamps
 
 
 @dataclass(frozen=True, eq=False)
@@ -33,6 +36,17 @@ class Model:
     rules: Rules
     job_findings: tuple[Finding, ...]
     side: SideTables
+    stamps: dict[int, Stamps]
+
+    @property
+    def timed(self) -> bool:
+        """Whether the device's times can be believed."""
+        return all(each.usable for each in self.stamps.values())
+
+    @property
+    def host_clocks(self) -> dict[int, Clock]:
+        """From each rank's host times, as side tables have them, to the timeline's."""
+        return {rank: each.host_clock.then(self.matching.clocks[rank]) for rank, each in self.stamps.items()}
 
     def findings(self) -> Iterator[tuple[int | None, Finding]]:
         """Each with its rank, if it is about one."""
@@ -48,9 +62,9 @@ def model_rank(
     trace: Trace, rules: Rules, on_cpu: bool = False, measured: Calibration | None = None
 ) -> RankModel:
     """`on_cpu` is for the whole job to decide: a GPU server's front end has no kernels either."""
-    trace = cpu_lanes(trace) if on_cpu else trace
+    trace, stamps = (cpu_lanes(trace), Stamps()) if on_cpu else mend_stamps(trace, rules)
     timeline = build_timeline(trace, rules)
-    return RankModel(timeline, find_dependencies(trace, timeline, measured))
+    return RankModel(timeline, find_dependencies(trace, timeline, measured), stamps)
 
 
 def model_job(
@@ -61,4 +75,5 @@ def model_job(
     timeline = shift_clocks(timeline, matching)
     graph = assemble([rank.dependencies for rank in ranks], timeline, matching)
     found = (*findings, *check_job(timeline, matching.clusters), *check_fused_kernels(timeline, matching))
-    return Model(timeline, matching, graph, rules, found, side or SideTables())
+    stamps = dict(zip(timeline.processes, (rank.stamps for rank in ranks), strict=True))
+    return Model(timeline, matching, graph, rules, found, side or SideTables(), stamps)

@@ -12,7 +12,7 @@ from gpuscope.advice.advisor import Plan, Recommendation, advise
 from gpuscope.advice.case import Case, Proposal
 from gpuscope.analysis.arrays import at
 from gpuscope.analysis.collectives import Collectives, summarise_collectives
-from gpuscope.analysis.frames import frame, nullable, texts
+from gpuscope.analysis.frames import frame, nullable, texts, without_times
 from gpuscope.analysis.health import check_window
 from gpuscope.analysis.imbalance import imbalance_by_layer
 from gpuscope.analysis.launches import Launches
@@ -42,7 +42,7 @@ def _empty() -> pd.DataFrame:
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Analysis:
-    """What `gpuscope.analyze` returns. With no device work, only `health` has anything in it."""
+    """What `gpuscope.analyze` returns. With no device work, or none with usable times, it has no figures."""
 
     recording: Recording
     window: str
@@ -132,7 +132,11 @@ def analyze(source: Paths | Recording, *, window: str = "steps") -> Analysis:
     model = recording._model
     if not len(model.timeline.ops):
         return Analysis(recording, window, recording.health)
-    predictor = recording._predictor(window)
+    predictor = recording._predictor(window, as_stamped=True)
+    if not model.timed:
+        return Analysis(
+            recording, window, recording.health, without_times(phase_frame(predictor.window, {}, {}))
+        )
     chosen, timeline = predictor.window, model.timeline
     trace = partial(critical_path, model.graph, model.graph.recorded)
     path, steady = trace(chosen), step_paths(predictor)

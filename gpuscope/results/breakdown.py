@@ -80,7 +80,9 @@ def phase_frame(
                 "phase": str(phase),
                 "steps": len(steps),
                 "step_ns": median(own.step_ns[own.paced[phase]]),
-                **unprofiled_columns(unprofiled[phase]),
+                **(
+                    unprofiled_columns(unprofiled[phase]) if unprofiled else dict.fromkeys(UNPROFILED.split())
+                ),
                 "noise": own.noise(phase),
                 "tokens": usual(steps.tokens),
                 "requests": usual(steps.requests),

@@ -8,7 +8,7 @@ import numpy as np
 import pandas as pd
 
 from gpuscope.analysis.arrays import at
-from gpuscope.analysis.frames import frame, nullable, texts
+from gpuscope.analysis.frames import frame, nullable, texts, without_times
 from gpuscope.analysis.timeline import PHASES, ROLES
 from gpuscope.analysis.window import choose_window
 from gpuscope.errors import InputError
@@ -63,7 +63,7 @@ class Recording:
     @cached_property
     def steps(self) -> pd.DataFrame:
         steps = self._model.timeline.steps
-        return pd.DataFrame(
+        table = pd.DataFrame(
             {
                 "rank": steps.rank,
                 "phase": np.array([str(phase) for phase in PHASES], object)[steps.phase],
@@ -77,6 +77,7 @@ class Recording:
                 "idle_ns": steps.idle_ns,
             }
         )
+        return table if self._model.timed else without_times(table)
 
     @cached_property
     def ops(self) -> pd.DataFrame:
@@ -106,13 +107,16 @@ class Recording:
             }
         )
 
-    def _predictor(self, window: str) -> Predictor:
+    def _predictor(self, window: str, as_stamped: bool = False) -> Predictor:
         if window not in ("steps", "all"):
             raise InputError(f"window {window!r}", "there is no such window", "Use steps or all.")
         model = self._model
         if not len(model.timeline.ops):
             remedy = "Run gpuscope analyze on it to see how to record better."
             raise InputError(self.source, "the trace holds no GPU work", remedy)
+        if not (model.timed or as_stamped):
+            cause = "its kernels are stamped at times when they cannot have run, so it has no step time"
+            raise InputError(self.source, cause, "Record again. gpuscope analyze says what is wrong.")
         return Predictor(model, choose_window(model.timeline, model.matching, window == "all"))
 
 

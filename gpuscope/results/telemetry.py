@@ -55,7 +55,7 @@ def telemetry_in(case: Case, predictor: Predictor, environment: dict[str, str]) 
     side = case.model.side
     if not side.samples or case.timeline.on_cpu:
         return None
-    if not (watched := watch(side, case.window, case.model.matching.shifts)):
+    if not (watched := watch(side, case.window, case.model.host_clocks)):
         return None
     records = [describe(gpu, side) for gpu in watched]
     joules, tokens = _energy(watched), _tokens(case, watched)
