@@ -12,6 +12,7 @@ from gpuscope.advice import (
     fusion,
     group_experts,
     host_stall,
+    idle_ranks,
     link,
     overlap,
     precision,
@@ -35,6 +36,7 @@ _RULES = (
     syncs,
     host_stall,
     rebalance,
+    idle_ranks,
     slow_gpu,
     link,
     precision,
@@ -111,6 +113,7 @@ def advise(case: Case, predictor: Predictor) -> Advice:
 
     tried = list(chain.from_iterable(thread_map(try_out, _RULES)))
     replaced = {kind for proposal, _, gain in tried if gain for kind in proposal.replaces}
+    replaced |= {kind for proposal, _, _ in tried for kind in proposal.rules_out}
     tried = [each for each in tried if each[0].kind not in replaced]
     timings = {proposal: timing for proposal, timing, _ in tried}
     gains = {proposal: gain for proposal, _, gain in tried if gain}

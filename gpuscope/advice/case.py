@@ -9,7 +9,6 @@ import numpy as np
 from gpuscope.analysis.arrays import at, groups, sum_by
 from gpuscope.analysis.collectives import Collectives
 from gpuscope.analysis.imbalance import Turns, turns
-from gpuscope.analysis.marks import parse_mark
 from gpuscope.analysis.routing import Routing, summarise_routing
 from gpuscope.analysis.timeline import PHASES, Phase, Timeline
 from gpuscope.analysis.window import Window
@@ -33,6 +32,7 @@ class Proposal:
     ops: Ints  # where in the trace to look
     places: tuple[Ints, ...] = ()  # the same for each line of evidence, where they differ
     replaces: tuple[str, ...] = ()  # kinds of advice whose evidence this explains better
+    rules_out: tuple[str, ...] = ()  # the same, even where this change itself gains nothing
 
 
 @dataclass(frozen=True, eq=False)
@@ -62,11 +62,8 @@ class Case:
 
     @cached_property
     def engine(self) -> str:
-        marks = self.timeline.steps.mark
-        named = [
-            parse_mark(self.timeline.strings[mark]).engine for mark in np.unique(marks[marks != MISSING])[:8]
-        ]
-        return next((engine for engine in named if engine in ENGINES), "pytorch")
+        named = (process.engine for process in self.timeline.processes.values())
+        return next((engine for engine in named if engine in ENGINES and engine != "pytorch"), "pytorch")
 
     def fix(self, key: str) -> str | None:
         return self.model.rules.fix(key, self.engine)

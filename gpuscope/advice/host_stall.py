@@ -7,6 +7,7 @@ import numpy as np
 from gpuscope.advice.case import Case, Proposal
 from gpuscope.analysis.arrays import at, marked, median, next_where
 from gpuscope.analysis.host import time_in
+from gpuscope.analysis.warm_up import SHORTEST_STALL_NS, first_uses
 from gpuscope.replay.blame import host_pieces, host_time_by_name
 from gpuscope.replay.edges import Link
 from gpuscope.replay.edits.host import (
@@ -19,7 +20,6 @@ from gpuscope.replay.edits.host import (
 from gpuscope.trace import Ints
 from gpuscope.units import duration, percent
 
-_SHORTEST_STALL_NS = 500_000
 _TIMES_USUAL = 20
 
 
@@ -48,7 +48,8 @@ def propose(case: Case) -> Iterator[Proposal]:
             delayed(rows),
         )
 
-    stalls = (ns > max(_SHORTEST_STALL_NS, _TIMES_USUAL * median(ns))) & (2 * loads < ns)
+    stalls = (ns > max(SHORTEST_STALL_NS, _TIMES_USUAL * median(ns))) & (2 * loads < ns)
+    stalls &= ~first_uses(timeline.ops, calls, stalls)
     if len(case.window.steps) == 1:  # in a running job, the step before may hide work outside the model
         stalls &= timeline.in_model
     if len(rows := np.flatnonzero(stalls & critical)):

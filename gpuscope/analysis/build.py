@@ -11,7 +11,8 @@ from gpuscope.analysis.host import describe_host
 from gpuscope.analysis.idle import split_idle_time
 from gpuscope.analysis.layers import find_layers
 from gpuscope.analysis.links import link
-from gpuscope.analysis.marks import find_marks
+from gpuscope.analysis.marks import find_engine, find_marks
+from gpuscope.analysis.phases import tell_idle_ranks
 from gpuscope.analysis.roles import assign_roles, declared_roles
 from gpuscope.analysis.steps import find_steps
 from gpuscope.analysis.timeline import Process, Timeline
@@ -34,7 +35,9 @@ def build_timeline(trace: Trace, rules: Rules) -> Timeline:
     calls, operators, frames, ranges = describe_host(trace, calls, rank)
     declared = declared_roles(trace.strings, ranges, calls)
     ops, kernels = assign_roles(split_idle_time(ops, calls), calls, trace.strings, rules, declared)
-    ops, calls, steps = find_steps(trace, ops, calls, find_marks(trace.strings, ranges), kernels)
+    marks = find_marks(trace.strings, ranges)
+    engine = find_engine(trace, marks)
+    ops, calls, steps = find_steps(trace, ops, calls, marks, kernels, engine)
     ops, steps = find_layers(ops, steps)
     process = Process(
         rank,
@@ -45,6 +48,7 @@ def build_timeline(trace: Trace, rules: Rules) -> Timeline:
         trace.synthetic,
         has_stacks(trace),
         (*trace.findings, *check_rank(trace, ops, calls, steps)),
+        engine,
     )
     return Timeline(
         {rank: process}, trace.strings, kernels, ops, calls, steps, trace.messages, operators, frames, ranges
@@ -55,6 +59,7 @@ def join(parts: Sequence[Timeline]) -> Timeline:
     """All ranks in one set of tables, each still on its own clock."""
     if len(parts) == 1:
         return parts[0]
+    parts = tell_idle_ranks(parts)
     strings = sorted(set().union(*(part.strings for part in parts)))
     index = {text: row for row, text in enumerate(strings)}
     tables: dict[str, list[Table]] = {name: [] for name in _TABLES}

@@ -8,7 +8,8 @@ from gpuscope.analysis.arrays import at, codes, median, named, row_of
 from gpuscope.analysis.devices import working_devices
 from gpuscope.analysis.idle import awaits_missing_work, freak_launches
 from gpuscope.analysis.intervals import Intervals
-from gpuscope.analysis.timeline import CallKind, HostCalls, Steps, Timeline, Work
+from gpuscope.analysis.pauses import IDLE_LOOP
+from gpuscope.analysis.timeline import CallKind, HostCalls, Phase, Steps, Timeline, Work
 from gpuscope.analysis.window import Window
 from gpuscope.rules import Role
 from gpuscope.trace import MISSING, Finding, Ints, OpKind, SpanKind, Trace
@@ -22,6 +23,12 @@ _SLOW_GRAPH_LAUNCH_NS = 100_000
 def check_rank(trace: Trace, ops: Work, calls: HostCalls, steps: Steps) -> Iterator[Finding]:
     launches = np.flatnonzero(named(trace.strings, trace.calls.name, _LAUNCH_CALLS))
     lost = launches[row_of(ops.correlation, trace.calls.correlation[launches]) == MISSING]
+    if not len(steps) and (turns := int(named(trace.strings, trace.spans.name, IDLE_LOOP).sum())):
+        yield Finding(
+            "no_requests",
+            f"The server had no requests: it ran its idle loop {count(turns, 'time')}, and no step.",
+            "Start the load first, and record while it runs.",
+        )
     if not len(ops):
         seen = f", though it has {count(len(lost), 'launch', 'launches')}" if len(lost) else ""
         yield Finding(
@@ -106,6 +113,15 @@ def check_job(timeline: Timeline, clusters: Mapping[int, int]) -> Iterator[Findi
             "There are no kernels or launch figures.",
             "For a GPU run, record with ProfilerActivity.CUDA in the process that owns the GPU.",
         )
+    steps = timeline.steps
+    if len(idle := np.unique(steps.rank[dummies := steps.of_phase(Phase.IDLE)])):
+        theirs = int(np.isin(steps.rank, idle).sum())
+        yield Finding(
+            "dummy_batches",
+            f"In {int(dummies.sum()):,} of {count(theirs, 'step')}, {numbers(idle.tolist(), 'rank')} had no "
+            "request and ran a dummy batch, to serve its experts to the peers. That time counts as busy.",
+            "Spread the requests over the data-parallel ranks, or record under more load.",
+        )
     world = timeline.world_size
     if world > len(processes):
         yield Finding(
@@ -189,7 +205,15 @@ def _check_graphs(ops: Work, calls: HostCalls) -> Iterator[Finding]:
 
 
 def _check_steps(steps: Steps) -> Iterator[Finding]:
-    if len(steps) > 1 and (steps.mark == MISSING).all():
+    if (inferred := (steps.inferred > 0) & ~steps.of_phase(Phase.IDLE, Phase.UNKNOWN)).any():
+        yield Finding(
+            "inferred_phases",
+            f"No mark gives the phase of {count(int(inferred.sum()), 'step')}, so it is inferred from the "
+            "kernels. Tokens are unknown, a prefill may hold decodes too, and a short one may pass for a "
+            "decode.",
+            "Record with the engine's own profiler, or mark steps with gpuscope.step(phase=...).",
+        )
+    elif len(steps) > 1 and (steps.mark == MISSING).all():
         yield Finding(
             "unmarked_steps",
             "There are no step marks, so a step is one period of the repeating kernels. That may be a layer.",
@@ -210,9 +234,12 @@ def _check_steps(steps: Steps) -> Iterator[Finding]:
             "Record five steps or more.",
         )
     elif steps.warm_up.any():
+        cold = np.flatnonzero(steps.warm_up)
+        took = duration(int((steps.end - steps.start)[cold].sum()))
+        which = "The first step" if cold.tolist() == [0] else numbers(cold.tolist(), "Step")
+        are, them = ("is", "it") if len(cold) == 1 else ("are", "them")
         yield Finding(
             "warm_up_step",
-            f"The first step took {duration(int(steps.end[0] - steps.start[0]))}, far more than later "
-            "ones, and is left out as warm-up.",
-            "Use --window all to include it.",
+            f"{which} took {took}, far more than later ones, and {are} left out as warm-up.",
+            f"Use --window all to include {them}.",
         )

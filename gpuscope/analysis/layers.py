@@ -11,7 +11,7 @@ from gpuscope.analysis.timeline import Steps, Work
 from gpuscope.rules import Role, Trait
 from gpuscope.trace import MISSING, Ints
 
-_FEED_FORWARD = (Role.ACTIVATION, Role.EXPERT_GEMM, Role.ROUTER, Role.UNPERMUTE)
+FEED_FORWARD = (Role.ACTIVATION, Role.EXPERT_GEMM, Role.ROUTER, Role.UNPERMUTE)
 # Between two layers' attention lie at least the output, feed-forward and input projections.
 # Within one block, as in MLA or a mixed batch, there are fewer.
 _GEMMS_BETWEEN_BLOCKS = 4
@@ -24,7 +24,7 @@ def attention_blocks(ops: Work) -> Ints:
     main = ~ops.has(Trait.AUXILIARY | Trait.BACKWARD)
     found = np.flatnonzero((ops.plays(Role.ATTENTION) & main)[rows])
     gemms = np.cumsum((ops.plays(Role.DENSE_GEMM) & main)[rows])[found]
-    feed_forward = np.cumsum(ops.plays(*_FEED_FORWARD)[rows])[found]
+    feed_forward = np.cumsum(ops.plays(*FEED_FORWARD)[rows])[found]
     opens = run_starts(ops.step[rows[found]], feed_forward)
     opens[1:] |= np.diff(gemms) >= _GEMMS_BETWEEN_BLOCKS
     return rows[found[opens]]
@@ -67,7 +67,7 @@ def _by_attention(ops: Work, size: int) -> Ints:
     # A layer opens with the norm before its input projections, or else with the projection.
     projection = last_where((ops.plays(Role.DENSE_GEMM) & ~ops.has(Trait.AUXILIARY))[rows])[anchors]
     norm = at(last_where(ops.plays(Role.NORM)[rows]), projection)
-    floor = np.maximum(last_where(ops.plays(*_FEED_FORWARD)[rows])[anchors], np.append(MISSING, anchors[:-1]))
+    floor = np.maximum(last_where(ops.plays(*FEED_FORWARD)[rows])[anchors], np.append(MISSING, anchors[:-1]))
     floor = np.maximum(floor, min_by(step, places, size)[owner] - 1)
     opens = np.where(norm > floor, norm, np.where(projection > floor, projection, anchors))
 
@@ -78,7 +78,7 @@ def _by_attention(ops: Work, size: int) -> Ints:
     step_end = max_by(step, places, size)[owner[last]] + 1
     limit = np.where(longest > 0, np.minimum(opens[last] + longest, step_end), step_end)
     final_norm = at(last_where(np.append(ops.plays(Role.NORM)[rows], False)), limit)
-    fed = at(last_where(np.append(ops.plays(*_FEED_FORWARD)[rows], False)), limit)
+    fed = at(last_where(np.append(ops.plays(*FEED_FORWARD)[rows], False)), limit)
     closes[last] = np.where((final_norm > fed) & (fed > anchors[last]), final_norm, limit)
 
     number = np.arange(len(anchors)) - np.maximum.accumulate(np.where(first, np.arange(len(anchors)), 0))

@@ -1,22 +1,37 @@
-"""Step marks, as vLLM, SGLang, TensorRT-LLM, torch.profiler and gpuscope write them."""
+"""Step marks, as vLLM, SGLang, TensorRT-LLM, ATOM, torch.profiler and gpuscope write them."""
 
 import re
 from dataclasses import dataclass, replace
 
 import numpy as np
 
-from gpuscope.analysis.arrays import named
+from gpuscope.analysis.arrays import marked, named
 from gpuscope.analysis.timeline import Lane, Phase
+from gpuscope.trace import Trace
 
 _VLLM = re.compile(r"^execute_(?:\d+_)?context_(\d+)\((?:sq)?(\d+)[^)]*\)_generation_(\d+)\((?:sq)?(\d+)")
 _OLD_VLLM = re.compile(r"^execute_new_(\d+)_cached_(\d+)")
-_SGLANG = re.compile(r"^step\[([A-Z][A-Z0-9_]*)([^\]]*)\]")
+# TensorRT-LLM writes these too. Its overlap loop adds "step[...] sample", which opens no step.
+_SGLANG = re.compile(r"^step\[([A-Z][A-Z0-9_]*|prefill|decode|mixed|idle)([^\]]*)\](?! sample)")
+_ATOM = re.compile(r"^(dummy_)?(?:eager_)?(prefill|decode)\[(bs=\d.*)\]$")
+# SGLang's, vLLM's and ATOM's ranges around a draft model.
+_DRAFT = re.compile(r"^(draft|draft_extend|gpu_model_runner: draft|(draft|draft_kv|propose_\w+)\[.*\])$")
 _TRTLLM = re.compile(
     r"^\[Executor\] _forward_step(?: \d+)?: (\d+) ctx reqs,(?: (\d+) ctx tokens,)? (\d+) gen reqs"
 )
 _OWN = re.compile(r"^gpuscope::step\b(.*)")
 _PROFILER = re.compile(r"^ProfilerStep(#\d+|\*)?$")
-ANY_MARK = "|".join(form.pattern for form in (_VLLM, _OLD_VLLM, _SGLANG, _TRTLLM, _OWN, _PROFILER))
+ANY_MARK = "|".join(
+    form.pattern for form in (_VLLM, _OLD_VLLM, _SGLANG, _ATOM, _DRAFT, _TRTLLM, _OWN, _PROFILER)
+)
+PHASELESS_MARK = f"{_OWN.pattern}|{_PROFILER.pattern}"
+# Frames and ops that only an engine's own loop has. SGLang calls vLLM's layers and TensorRT-LLM's kernels.
+_ENGINE_SPANS = {
+    "trtllm": r"tensorrt_llm/_torch/pyexecutor/|^trtllm::(attention|attn_custom_op|mla_custom_op)|\] sample$",
+    "atom": r"atom/model_engine/|^ATOM::",
+    "sglang": r"sglang/srt/(managers|model_executor)/|^scheduler\.(run_batch|recv_requests)$",
+    "vllm": r"vllm/(v1/)?worker/|^vllm::unified_attention",
+}
 # The first word that a mode holds decides, so DRAFT_EXTEND is a draft and not a prefill.
 _SGLANG_MODES = {
     "DRAFT": Phase.DRAFT,
@@ -60,15 +75,19 @@ def parse_mark(name: str) -> Batch:
         tokens = None if prefills and found[2] is None else int(found[2] or 0) + decodes
         return Batch(_phase(prefills, decodes), tokens, prefills + decodes, "trtllm")
     if found := _SGLANG.match(name):
-        phase = next((p for word, p in _SGLANG_MODES.items() if word in found[1]), Phase.UNKNOWN)
-        values = {key: int(value) for key, value in re.findall(r"(\w+)=(\d+)", found[2])}
+        phase = next((p for word, p in _SGLANG_MODES.items() if word in found[1].upper()), Phase.UNKNOWN)
+        values = _values(found[2])
         requests = values.get("raw_bs", values.get("bs"))
-        detailed = values.get("c_sq", 0) + values.get("g_sq", 0)
+        detailed = sum(values.get(key, 0) for key in ("c_sq", "g_sq", "ext", "dec"))
         tokens = values.get("toks") or detailed or (requests if phase == Phase.DECODE else None)
         return Batch(phase, tokens, requests, "sglang")
+    if found := _ATOM.match(name):
+        return Batch(Phase.IDLE, engine="atom") if found[1] else _atom_batch(found[2], _values(found[3]))
+    if _DRAFT.match(name):
+        return Batch(Phase.DRAFT)
     if found := _OWN.match(name):
         phase = next((p for p in Phase if f"phase={p}" in found[1].split()), Phase.UNKNOWN)
-        values = {key: int(value) for key, value in re.findall(r"(\w+)=(\d+)", found[1])}
+        values = _values(found[1])
         return Batch(phase, values.get("tokens"), values.get("requests"), "gpuscope")
     return Batch()
 
@@ -79,14 +98,20 @@ def find_marks(strings: list[str], ranges: Lane) -> list[Mark]:
     batches = {int(name): parse_mark(strings[name]) for name in np.unique(found.name)}
     rows = zip(found.start.tolist(), found.end.tolist(), found.name.tolist(), strict=True)
     marks = [Mark(start, end, name, batches[name]) for start, end, name in rows]
-    if any(mark.batch.engine != "pytorch" for mark in marks):
-        # The profiler's own steps need not line up with the engine's.
-        marks = [mark for mark in marks if mark.batch.engine != "pytorch"]
+    # The profiler's own steps need not line up with an engine's, and any program may name a range "draft".
+    engine = any(mark.batch.engine != "pytorch" for mark in marks)
+    marks = [mark for mark in marks if (mark.batch != Batch()) == engine]
     steps: list[Mark] = []
     for mark in reversed(marks):
         inner = []
         while steps and steps[-1].end <= mark.end:
             inner.append(steps.pop())
+        if mark.batch.phase == Phase.DRAFT and len(inner) > 1:
+            inner = inner[:1]
+        elif mark.batch.phase != Phase.DRAFT and all(each.batch == Batch(Phase.DRAFT) for each in inner):
+            # The target's pass comes first, and then its step drafts for the next one.
+            steps += reversed(inner)
+            inner = []
         if len(inner) > 1:
             steps += reversed(inner)
         else:
@@ -95,10 +120,34 @@ def find_marks(strings: list[str], ranges: Lane) -> list[Mark]:
     return steps[::-1]
 
 
+def find_engine(trace: Trace, marks: list[Mark]) -> str:
+    """The engine that the marks name, or else the one whose own frames and ops are there."""
+    engines = [engine for engine in dict.fromkeys(m.batch.engine for m in marks) if engine != "pytorch"]
+    said = engines[0] if engines else "pytorch"
+    if said not in ("pytorch", "gpuscope", "sglang"):
+        return said
+    names = [trace.strings[name] for name in np.flatnonzero(marked(trace.spans.name, len(trace.strings)))]
+    searches = {engine: re.compile(form).search for engine, form in _ENGINE_SPANS.items()}
+    possible = ["trtllm"] if said == "sglang" else list(searches)
+    return next((engine for engine in possible if any(map(searches[engine], names))), said)
+
+
+def _values(text: str) -> dict[str, int]:
+    return {key: int(value) for key, value in re.findall(r"(\w+)=(\d+)", text)}
+
+
+def _atom_batch(kind: str, values: dict[str, int]) -> Batch:
+    phase = Phase.PREFILL if kind == "prefill" else Phase.VERIFY if values.get("spec") else Phase.DECODE
+    if values.get("p"):
+        phase = _phase(values["p"], values.get("d", 0))
+    tokens = values.get("tok") or (values["bs"] if phase == Phase.DECODE else None)
+    return Batch(phase, tokens, values["bs"], "atom")
+
+
 def _merge(outer: Mark, inner: Mark) -> Mark:
     # The inner mark is nearer to the model, so it knows the mode and names the real engine.
     known, rest = inner.batch, outer.batch
-    phase = rest.phase if known.phase == Phase.UNKNOWN else known.phase
+    phase = rest.phase if known.phase == Phase.UNKNOWN or rest.phase == Phase.DRAFT else known.phase
     batch = Batch(phase, known.tokens or rest.tokens, known.requests or rest.requests, known.engine)
     return replace(outer, name=inner.name, batch=batch)
 

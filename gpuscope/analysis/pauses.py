@@ -59,7 +59,8 @@ class Gaps:
 
 def find_pauses(trace: Trace, ops: Work, steps: Steps, bounds: Intervals, sends: Mask) -> Mask:
     """The steps after which no request was in flight. `sends` are the ops that may feed another stage."""
-    begin, finish = min_by(ops.step, ops.begin, len(steps)), max_by(ops.step, ops.finish, len(steps))
+    begin = min_by(ops.step, ops.begin, len(steps))
+    finish = max_by(steps.awaiting(ops), ops.finish, len(steps))
     host = Intervals(bounds.end[:-1], bounds.start[1:])
     gaps = Gaps(trace, host, np.minimum(begin[1:] - finish[:-1], host.end - host.start))
     if not (noticed := gaps.ns > PAUSE_NS).any():
@@ -75,7 +76,7 @@ def find_pauses(trace: Trace, ops: Work, steps: Steps, bounds: Intervals, sends:
     operators = trace.spans.take(trace.spans.kind == SpanKind.OP)
     paused = np.select(
         [carried, steps.of_phase(Phase.PREFILL)[1:]],
-        [rare & (emptied | (steps.mark[1:] == MISSING)), drained],
+        [rare & (emptied | (steps.inferred[1:] > 0)), drained],
         rare & ~gaps.spent_in(Intervals.union(operators.start, operators.end)),
     )
     paused &= ~gaps.spent_in(gaps.spans(_SERVES_REQUESTS))

@@ -63,7 +63,7 @@ def _bounds(names: Ints, anchors: Ints) -> Ints:
     length = int(anchors[1] - anchors[0])
 
     # A unit starts where the kernels before the first two anchors stop agreeing.
-    back = np.arange(1, length)
+    back = np.arange(1, length + 1)
     differ = at(names, anchors[0] - back) != at(names, anchors[1] - back)
     starts = anchors - (int(np.argmax(differ)) if differ.any() else 0)
     last = starts[-1] + (starts[-1] - starts[-2])

@@ -4,60 +4,33 @@ from dataclasses import replace
 
 import numpy as np
 
-from gpuscope.analysis.arrays import (
-    FOREVER,
-    NEVER,
-    at,
-    codes,
-    groups,
-    marked,
-    max_by,
-    min_by,
-    sum_by,
-)
-from gpuscope.analysis.idle import awaits_missing_work, freak_launches
+from gpuscope.analysis.arrays import FOREVER, NEVER, at, codes, marked, max_by, min_by, named
+from gpuscope.analysis.idle import awaits_missing_work
 from gpuscope.analysis.intervals import Intervals
-from gpuscope.analysis.layers import attention_blocks
 from gpuscope.analysis.marks import Mark
-from gpuscope.analysis.pauses import adopt_loose_ops, find_pauses
-from gpuscope.analysis.repetition import find_repeats, group_repeats
-from gpuscope.analysis.timeline import PHASES, SYNCS, HostCalls, Phase, Steps, Work
+from gpuscope.analysis.passes import add_loose_passes, unmarked_steps
+from gpuscope.analysis.pauses import IDLE_LOOP, adopt_loose_ops, find_pauses
+from gpuscope.analysis.phases import infer_phases, tell_drafts
+from gpuscope.analysis.timeline import PHASES, HostCalls, Phase, Steps, Work
+from gpuscope.analysis.warm_up import warm_up_steps
 from gpuscope.rules import Kernel, Role
 from gpuscope.trace import MISSING, Ints, Mask, Trace
 
-# A first step that is this much slower than its like was still warming up; less will do if it loaded kernels.
-_WARM_UP, _WARM_UP_LOADING = 2, 1.2
-
 
 def find_steps(
-    trace: Trace, ops: Work, calls: HostCalls, marks: list[Mark], kernels: dict[int, Kernel]
+    trace: Trace, ops: Work, calls: HostCalls, marks: list[Mark], kernels: dict[int, Kernel], engine: str
 ) -> tuple[Work, HostCalls, Steps]:
-    bounds = Intervals(
-        np.array([m.start for m in marks], np.int64), np.array([m.end for m in marks], np.int64)
-    )
-    step = at(bounds.holding(calls.start), ops.launch)
-    if (step == MISSING).all():
-        marks, step = [], _steps_by_repetition(ops, calls)
-    used = np.unique(step[step != MISSING])
-    ops = replace(ops, step=np.where(step == MISSING, MISSING, np.searchsorted(used, step)).astype(np.int32))
-    steps = Steps.of(len(used), rank=trace.rank or 0, phase=PHASES.index(Phase.UNKNOWN))
+    # Until the steps are timed, their `start` and `end` are the host's.
+    ops, steps = _cut(trace, ops, calls, marks)
     if not len(steps):
         return ops, replace(calls, step=np.full(len(calls), MISSING, np.int32)), steps
-    if marks:
-        marks, bounds = [marks[i] for i in used], Intervals(bounds.start[used], bounds.end[used])
-        steps = replace(
-            steps,
-            phase=np.array([PHASES.index(m.batch.phase) for m in marks], np.int8),
-            tokens=np.array([m.batch.tokens or MISSING for m in marks], np.int64),
-            requests=np.array([m.batch.requests or MISSING for m in marks], np.int64),
-            mark=np.array([m.name for m in marks], np.int32),
-        )
-    else:
-        bounds = _launch_bounds(ops, calls, len(steps))
+    steps = tell_drafts(ops, infer_phases(trace.strings, ops, steps, engine))
+    ops, steps = _join(ops, steps, _drafts_on(trace, steps) | _second_scopes(trace, ops, steps))
 
+    bounds = Intervals(steps.start, steps.end)
     senders = [name for name, kernel in kernels.items() if kernel.collective == "send_recv"]
     paused = find_pauses(trace, ops, steps, bounds, np.isin(ops.name, senders))
-    if marks:
+    if (steps.mark != MISSING).any():
         step = adopt_loose_ops(trace, ops, calls, bounds, paused)
         if steps.of_phase(Phase.UNKNOWN)[-1]:  # what follows a loop is no part of it
             step = np.where(at(calls.start, ops.launch) >= bounds.end[-1], MISSING, step)
@@ -68,28 +41,71 @@ def find_steps(
         bounds = Intervals(bounds.start, np.append(bounds.start[1:], bounds.end[-1]))
     calls = replace(calls, step=bounds.holding(calls.start).astype(np.int32))
     steps = _time_steps(steps, ops, calls, paused)
-    return ops, calls, replace(steps, warm_up=_warm_up(steps, ops, calls).astype(np.int8))
+    return ops, calls, replace(steps, warm_up=warm_up_steps(steps, ops, calls).astype(np.int8))
 
 
-def _steps_by_repetition(ops: Work, calls: HostCalls) -> Ints:
-    rows = ops.in_order
-    bounds = find_repeats(ops.name[rows], (ops.duration + 1)[rows], fewest=2)
-    # Syncs before the repeats, as in loading the weights, say nothing about them.
-    launches = ops.launch[rows[bounds[0] : bounds[-1]]] if len(bounds) else bounds
-    syncs = calls.of_kind(*SYNCS)[launches[launches != MISSING].min(initial=len(calls)) :].sum()
-    if syncs < len(bounds) - 2:
-        bounds = group_repeats(ops.name[rows], bounds, ops.plays(Role.DENSE_GEMM)[rows])
-    step = Intervals(bounds[:-1], bounds[1:]).holding(ops.order)
-    repeats = len(bounds) - 1
-    if repeats > 0:
-        # One pass through a model repeats too. Its units are layers: few attention blocks, no sync.
-        blocks = int((step[attention_blocks(ops)] != MISSING).sum())
-        few_syncs = syncs < repeats - 1
-        # A graph replay is whole steps, however often its kernels repeat.
-        graphs = len(np.unique(ops.launch[(step != MISSING) & (ops.launch != MISSING)]))
-        if not ((0 < blocks <= 2 * repeats and few_syncs) or 0 < graphs < repeats):
-            return step
-    return np.zeros(len(ops), np.int64) if len(attention_blocks(ops)) > 1 else np.full(len(ops), MISSING)
+def _cut(trace: Trace, ops: Work, calls: HostCalls, marks: list[Mark]) -> tuple[Work, Steps]:
+    def holding(steps: Steps) -> tuple[Work, Steps]:
+        step = at(Intervals(steps.start, steps.end).holding(calls.start), ops.launch)
+        used = marked(step, len(steps))
+        return _renumbered(ops, step, np.cumsum(used) - 1), steps.take(used)
+
+    rank = trace.rank or 0
+    ops, steps = holding(
+        Steps.of(
+            len(marks),
+            start=[m.start for m in marks],
+            end=[m.end for m in marks],
+            rank=rank,
+            phase=[PHASES.index(m.batch.phase) for m in marks],
+            tokens=[m.batch.tokens or MISSING for m in marks],
+            requests=[m.batch.requests or MISSING for m in marks],
+            mark=[m.name for m in marks],
+            inferred=0,
+        )
+    )
+    if len(steps) and steps.of_phase(Phase.UNKNOWN).all():
+        return ops, steps
+    read_backs = named(trace.strings, ops.name, "Memcpy DtoH")
+    if len(steps):
+        more = add_loose_passes(ops, calls, steps, read_backs)
+        return (ops, steps) if more is steps else holding(more)
+    step = unmarked_steps(ops, calls, read_backs)
+    used = marked(step, int(step.max(initial=MISSING)) + 1)
+    ops, size = _renumbered(ops, step, np.cumsum(used) - 1), int(used.sum())
+    bounds, unknown = _launch_bounds(ops, calls, size), PHASES.index(Phase.UNKNOWN)
+    return ops, Steps.of(size, start=bounds.start, end=bounds.end, rank=rank, phase=unknown, inferred=0)
+
+
+def _drafts_on(trace: Trace, steps: Steps) -> Mask:
+    """Drafts that follow a draft. Their passes differ in size, so a step is all of them together."""
+    drafts = steps.of_phase(Phase.DRAFT)
+    follows: Mask = drafts & np.append(False, drafts[:-1])
+    if follows.any():
+        idle = trace.spans.start[named(trace.strings, trace.spans.name, IDLE_LOOP)]
+        follows &= ~marked(np.searchsorted(steps.start, idle), len(steps) + 1)[:-1]
+    return follows
+
+
+def _second_scopes(trace: Trace, ops: Work, steps: Steps) -> Mask:
+    """Some builds of TensorRT-LLM sample in a second scope, under the name of the first."""
+    runs = ops.plays(Role.ATTENTION, Role.DENSE_GEMM, Role.EXPERT_GEMM, Role.GRAPH)
+    model = marked(ops.step[runs], len(steps))
+    second = np.append(False, (steps.mark[1:] == steps.mark[:-1]) & model[:-1] & ~model[1:])
+    mask: Mask = second & named(trace.strings, steps.mark, r"^step\[(EXTEND|DECODE)")
+    return mask
+
+
+def _join(ops: Work, steps: Steps, follows: Mask) -> tuple[Work, Steps]:
+    """Makes each of these steps a part of the one before it."""
+    if not follows.any():
+        return ops, steps
+    joined = replace(steps.take(~follows), end=steps.end[np.append(~follows[1:], True)])
+    return _renumbered(ops, ops.step, np.cumsum(~follows) - 1), joined
+
+
+def _renumbered(ops: Work, step: Ints, number: Ints) -> Work:
+    return replace(ops, step=at(number, step).astype(np.int32))
 
 
 def _launch_bounds(ops: Work, calls: HostCalls, size: int) -> Intervals:
@@ -117,7 +133,7 @@ def _time_steps(steps: Steps, ops: Work, calls: HostCalls, paused: Mask) -> Step
     skipped = np.where(resumed == FOREVER, 0, at(ops.begin, resumed) - ops.begin[first]).clip(0)
     first = np.where(skipped > 0, resumed, first)
 
-    start, own_end = ops.begin[first], max_by(ops.step, ops.finish, size)
+    start, own_end = ops.begin[first], max_by(steps.awaiting(ops), ops.finish, size)
     ends_last = ops.finish == at(own_end, ops.step)
     last = max_by(ops.step[ends_last], rows[ends_last], size)
     direct = (~paused[:-1] | (start[1:] <= own_end[:-1])) & (start[1:] > start[:-1])
@@ -134,16 +150,3 @@ def _time_steps(steps: Steps, ops: Work, calls: HostCalls, paused: Mask) -> Step
         skipped_ns=skipped,
         idle_ns=np.append((start[1:] - end[:-1]).clip(0), 0),
     )
-
-
-def _warm_up(steps: Steps, ops: Work, calls: HostCalls) -> Mask:
-    """The first step, where it does the same work as later ones and takes far longer."""
-    duration = steps.end - steps.start
-    busy = sum_by(ops.step, ops.duration, len(steps))
-    like = next(groups(steps.phase, steps.tokens), np.empty(0, np.int64))[1:]
-    loading = (freak_launches(ops, calls) & (calls.step == 0)).any()
-    slow = len(like) >= 2 and duration[0] > (_WARM_UP_LOADING if loading else _WARM_UP) * np.median(
-        duration[like]
-    )
-    more_work = slow and busy[0] > _WARM_UP * np.median(busy[like])
-    return marked(np.array([0] if slow and not more_work else [], np.int64), len(steps))

@@ -34,12 +34,14 @@ def job_phases(timeline: Timeline, collective: Ints) -> Ints:
     together = _components(ops.step[rows], collective[rows], len(steps))
 
     def any_in(*phases: Phase) -> Mask:
-        own = np.isin(steps.phase, [PHASES.index(phase) for phase in phases])
-        return marked(together[own], len(steps))[together]
+        return marked(together[steps.of_phase(*phases)], len(steps))[together]
 
     prefills, decodes = any_in(Phase.PREFILL, Phase.MIXED), any_in(Phase.DECODE, Phase.MIXED)
-    choices = [PHASES.index(phase) for phase in (Phase.MIXED, Phase.PREFILL, Phase.DECODE)]
-    return np.select([prefills & decodes, prefills, decodes], choices, steps.phase)
+    idle = steps.of_phase(Phase.IDLE, Phase.UNKNOWN)
+    verifies, drafts = idle & any_in(Phase.VERIFY), idle & any_in(Phase.DRAFT)
+    choices = (Phase.MIXED, Phase.PREFILL, Phase.DECODE, Phase.VERIFY, Phase.DRAFT)
+    found = [prefills & decodes, prefills, decodes, verifies, drafts]
+    return np.select(found, [PHASES.index(phase) for phase in choices], steps.phase)
 
 
 def meeting_times(timeline: Timeline, collective: Ints) -> Ints:

@@ -130,7 +130,7 @@ class Steps(Table):
     tokens: Int64
     requests: Int64
     layers: Int32
-    mark: Int32  # the name of its mark; MISSING if it was found by repetition
+    mark: Int32  # the name of its mark; MISSING if it has none
     first_op: Int64
     last_op: Int64
     after_op: Int64  # the last op of the step before, on the main stream
@@ -138,9 +138,18 @@ class Steps(Table):
     skipped_ns: Int64  # left out: a wait for device work that is not in the file
     idle_ns: Int64  # the pause that follows it, with no request in flight
     warm_up: Int8
+    inferred: Int8  # no mark gives its phase
 
     def of_phase(self, *phases: Phase) -> Mask:
         return marked(np.array([PHASES.index(phase) for phase in phases]), len(PHASES))[self.phase]
+
+    def awaiting(self, ops: Work) -> Ints:
+        """For each op, the step that is not over before it is. Serving awaits no stream that only copies."""
+        copies = ops.plays(Role.COPY)
+        serves = ~self.of_phase(Phase.UNKNOWN) & marked(ops.step[~copies], len(self))
+        behind = copies & at(serves, ops.step, False)
+        behind[behind] = ~np.isin(ops.stream[behind], ops.stream[~copies])
+        return np.where(behind, MISSING, ops.step)
 
     def paced(self, rows: Ints) -> Ints:
         """Of these steps, those that set a step time.
@@ -174,6 +183,7 @@ class Process:
     synthetic: bool
     stacks: bool
     findings: tuple[Finding, ...]
+    engine: str = "pytorch"
 
     @property
     def on_cpu(self) -> bool:

@@ -13,6 +13,15 @@ from gpuscope.analysis.timeline import PHASES, Phase, Steps, Timeline
 from gpuscope.trace import MISSING, Ints, Mask
 
 
+@dataclass(frozen=True)
+class Idle:
+    """The lead's pauses with no request in flight. With its steps they make up `span_ns`."""
+
+    pauses: int
+    ns: int
+    span_ns: int  # from the start of its first step to the end of its last
+
+
 @dataclass(frozen=True, eq=False)
 class Window:
     """Ranks in one job keep pace with each other, so the steps of one, the lead, time them all."""
@@ -32,9 +41,13 @@ class Window:
         # In a replay, a first op on a side stream may run far ahead. Its step still follows the one before.
         early = np.minimum(steps.start - at(ops.finish, steps.after_op, 0), 0)
         starts = np.maximum(begin[steps.first_op], at(finish, steps.after_op, NEVER) + early)
-        own_end = max_by(ops.step, finish, len(steps))[self.steps]
+        own_end = max_by(self._awaiting, finish, len(steps))[self.steps]
         end = np.where(steps.next_op[self.steps] == MISSING, own_end, at(starts, self.steps + 1))
         return Intervals(starts[self.steps], np.maximum(end, starts[self.steps]))
+
+    @cached_property
+    def _awaiting(self) -> Ints:
+        return self.timeline.steps.awaiting(self.timeline.ops)
 
     def stretches(self, begin: Ints, finish: Ints) -> Intervals:
         if self.whole:
@@ -68,6 +81,14 @@ class Window:
     def step_ns(self) -> Ints:
         """The lead's steps, as recorded."""
         return (self.timeline.steps.end - self.timeline.steps.start)[self.steps]
+
+    @property
+    def idle(self) -> Idle | None:
+        steps = self.timeline.steps.take(self.timeline.steps.rank == self.lead)
+        if not len(steps):
+            return None
+        span = int(steps.end.max() - steps.start.min())
+        return Idle(int(np.count_nonzero(steps.idle_ns)), int(steps.idle_ns.sum()), span)
 
     @cached_property
     def by_phase(self) -> dict[Phase, "Window"]:
@@ -114,7 +135,11 @@ def choose_window(timeline: Timeline, matching: Matching, whole: bool) -> Window
     cluster = matching.clusters[_slowest(steps, by_rank)]
     linked = [rank for rank in by_rank if matching.clusters[rank] == cluster]
     most = max(len(by_rank[rank]) for rank in linked)
-    lead = max((r for r in linked if 2 * len(by_rank[r]) > most), key=lambda r: steps.start[by_rank[r][0]])
+    dummies = steps.of_phase(Phase.IDLE)  # which have no tokens to tell
+    lead = max(
+        (rank for rank in linked if 2 * len(by_rank[rank]) > most),
+        key=lambda rank: (-dummies[by_rank[rank]].sum(), steps.start[by_rank[rank][0]]),
+    )
     return Window(timeline, whole, lead, by_rank[lead], period, held, phase, len(wanted) - len(shared))
 
 

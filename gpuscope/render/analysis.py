@@ -10,6 +10,7 @@ from rich.console import RenderableType
 from gpuscope.analysis.devices import working_devices
 from gpuscope.render.advice import advice
 from gpuscope.render.details import details
+from gpuscope.render.gaps import idle, pipeline
 from gpuscope.render.health import doubts, label
 from gpuscope.render.overheads import communication, launches, peers
 from gpuscope.render.routing import routing
@@ -64,6 +65,7 @@ def report(analysis: "Analysis", detailed: bool = False) -> Iterator[RenderableT
             gain += f" in all, and {own:.2f}x on a {step_name(first.phase)}"
         yield text(f"First change: {first.title}, for a predicted {gain}.", "bold green")
     yield text(subject(analysis), "dim")
+    yield from idle(analysis)
     yield from doubts(analysis.health, len(recording.ranks), detailed)
     for name, part, steps in parts:
         yield heading(f"Critical path of {name}")
@@ -79,7 +81,7 @@ def report(analysis: "Analysis", detailed: bool = False) -> Iterator[RenderableT
     if rows := list(peers(analysis)):
         yield heading("Across ranks")
         yield table("lw", rows)
-    for section in (routing, sharing, serving, telemetry):
+    for section in (pipeline, routing, sharing, serving, telemetry):
         yield from section(analysis, detailed)
     yield from advice(analysis, detailed)
     if detailed:

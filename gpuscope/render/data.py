@@ -36,6 +36,8 @@ def analysis_data(analysis: "Analysis") -> dict[str, Any]:
             "environment": recording.environment,
             "devices": analysis.devices,
             "steps": analysis.steps,
+            "idle": analysis.idle,
+            "pipeline": analysis.pipeline,
             "batches": analysis.batches,
             "outliers": analysis.outliers,
             "critical_path": analysis.critical_path or {"length_ns": None, "cause_ns": None},

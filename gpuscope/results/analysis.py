@@ -16,7 +16,9 @@ from gpuscope.analysis.frames import frame, nullable, texts, without_times
 from gpuscope.analysis.health import check_window
 from gpuscope.analysis.imbalance import imbalance_by_layer
 from gpuscope.analysis.launches import Launches
+from gpuscope.analysis.pipeline import Pipeline, find_pipeline
 from gpuscope.analysis.timeline import Phase
+from gpuscope.analysis.window import Idle
 from gpuscope.replay.blame import PathSummary
 from gpuscope.replay.edges import CAUSES, Cause, Link
 from gpuscope.replay.pace import find_pace, step_paths, stretches_of, typical_steps
@@ -84,6 +86,15 @@ class Analysis:
     @property
     def launches(self) -> Launches | None:
         return self.total.launches if self.total else None
+
+    @cached_property
+    def idle(self) -> Idle | None:
+        return self._predictor.window.idle if self._predictor else None
+
+    @cached_property
+    def pipeline(self) -> Pipeline | None:
+        model = self.recording._model
+        return find_pipeline(self._predictor.window, model.matching) if self._predictor else None
 
     @cached_property
     def advice(self) -> pd.DataFrame:

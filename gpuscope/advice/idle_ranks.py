@@ -1,0 +1,52 @@
+"""Spread the requests: some data-parallel ranks have none, and run dummy batches."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+
+import numpy as np
+
+from gpuscope.advice.case import Case, Proposal
+from gpuscope.analysis.arrays import at, marked, max_by, median
+from gpuscope.analysis.imbalance import load_of
+from gpuscope.analysis.timeline import Phase
+from gpuscope.replay.edits.balance import balance_sequences
+from gpuscope.rules import Role
+from gpuscope.trace import MISSING
+from gpuscope.units import count, numbers
+
+
+def propose(case: Case) -> Iterator[Proposal]:
+    ops, steps = case.timeline.ops, case.timeline.steps
+    dummies = steps.of_phase(Phase.IDLE) & marked(case.window.period, len(steps))
+    if not dummies.any():
+        return
+    turn = case.turn.turn
+    size, idle = int(turn.max(initial=MISSING)) + 1, at(dummies, ops.step, False)
+    beside = at(marked(turn[idle], size), turn, False)
+    if not (beside & ~idle).any():
+        return
+    # One request cannot be shared out.
+    requests = max_by(turn, at(steps.requests, ops.step), size)
+    movable = beside & (at(requests, turn) != 1)
+    edit = replace(
+        balance_sequences(case.window, replace(case.turn, turn=np.where(movable, turn, MISSING))),
+        assumption="In those steps every rank gets an equal share of the requests, and so of the attention.",
+    )
+    ranks = numbers(steps.rank[dummies].tolist(), "rank")
+    busy = steps.requests[marked(ops.step[beside & ~idle], len(steps))]
+    held = f", while a busy rank held {count(median(busy), 'request')}" if (busy > 0).all() else ""
+    evidence = [f"{count(int(dummies.sum()), 'dummy batch', 'dummy batches')} ran on {ranks}{held}."]
+
+    # Where idle ranks cause most of the uneven attention, long prompts do not.
+    load = load_of(case.window, case.turn, Role.ATTENTION)
+    excess = load.most_ns - load.mean_ns
+    explains = 2 * excess[marked(turn[idle], size)].sum() >= excess.sum()
+    yield Proposal(
+        "spread_requests",
+        "Spread the requests over the ranks",
+        edit,
+        evidence,
+        case.fix("spread_requests"),
+        np.flatnonzero(idle),
+        rules_out=("rebalance_sequences", "slow_gpu") if explains else (),
+    )
