@@ -19,6 +19,9 @@ from gpuscope.readers.wording import count, some
 _TOGETHER_NS = 10**9
 # Beyond this, neither a late start nor the error of a host's clock is likely.
 FAR_NS = 60 * 10**9
+# A request reaches the decode worker only when the prefill worker is done. No engine restarts so fast.
+_HANDOVER_NS = 5 * 10**9
+_DAY_NS, _UNIX_TIME_NS = 86_400 * 10**9, 10**18
 _MOST_LISTED = 4
 
 
@@ -69,7 +72,9 @@ def separate(claims: Sequence[Claim]) -> list[list[Claim]]:
     return sorted(found.values(), key=lambda each: min((c.window[0] for c in each if c.window), default=0))
 
 
-def refusal(paths: Sequence[Path], captures: Sequence[list[Path]], others: Sequence[Path]) -> InputError:
+def refusal(
+    paths: Sequence[Path], captures: Sequence[list[Path]], others: Sequence[Path], unranked: bool
+) -> InputError:
     """`others` are the remaining files, which a pattern may take in at no harm."""
     every = [file for files in captures for file in files]
     picks = {_pick(files, [each for each in every if each not in files]): files for files in captures}
@@ -78,7 +83,7 @@ def refusal(paths: Sequence[Path], captures: Sequence[list[Path]], others: Seque
         some([str(path) for path in paths]),
         f"that is {len(captures)} separate recordings, and not one job",
         f"Pass one of them: {some(listed, _MOST_LISTED)}. gpuscope diff compares two, and gpuscope dashboard "
-        "opens them all. If they are ranks of one job, name them rank0, rank1 and so on.",
+        "opens them all." + " If they are ranks of one job, name them rank0, rank1 and so on." * unranked,
     )
     error.captures = {pick: [*files, *others] for pick, files in picks.items()}
     return error
@@ -122,16 +127,25 @@ def _apart(one: Claim, other: Claim, gap: int, unlike: set[str]) -> bool:
     """`unlike` are the kinds of label in which their paths differ."""
     if not one.shares_seat(other):
         # Two hosts' clocks may be far apart, so the gap alone proves nothing.
+        dated = all(each.window and each.window[0] > _UNIX_TIME_NS for each in (one, other))
         return gap > FAR_NS and (
-            (one.host is not None and one.host == other.host)
+            (dated and gap > _DAY_NS)
+            or (one.host is not None and one.host == other.host)
             or differ(one.world_size, other.world_size)
             or (differ(capture_id(one.source), capture_id(other.source)) and not differ(one.host, other.host))
         )
     if one.has_device_work != other.has_device_work:  # as a server's front end and its worker
         return gap > (FAR_NS if None in (one.rank, other.rank) else _TOGETHER_NS)
     if one.is_other_process(other):
-        # A request reaches the decode worker only when the prefill worker is done with it.
-        return gap > (FAR_NS if "phase" in unlike else _TOGETHER_NS)
+        return gap > (_HANDOVER_NS if "phase" in unlike else _TOGETHER_NS)
+    # Excerpts of one process's prefill and decode may overlap, but then their kernels take turns.
+    if (
+        "phase" in unlike
+        and one.bulk
+        and other.bulk
+        and max(one.bulk[0], other.bulk[0]) > min(one.bulk[1], other.bulk[1])
+    ):
+        unlike = unlike - {"phase"}
     # One process is not profiled twice at once. But containers repeat process ids, so names count too.
     # Without host events, only a common origin shows that the overlap is an accident.
     same_origin = one.window and other.window and one.window[0] == other.window[0]

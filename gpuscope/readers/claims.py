@@ -22,6 +22,7 @@ class Claim:
     threads: frozenset[int] = frozenset()  # of a sample of its host events
     devices: frozenset[tuple[int, str | None]] = frozenset()  # index and UUID, of a sample of its ops
     checksum: tuple[int, ...] = ()
+    bulk: tuple[int, int] | None = None  # when the middle half of its ops ran
 
     @classmethod
     def of(cls, trace: Trace, files: tuple[Path, ...] = ()) -> Self:
@@ -46,6 +47,7 @@ class Claim:
                 (each, trace.devices[each].uuid if each in trace.devices else None) for each in devices
             ),
             (sum(map(len, trace.strings)), *(int(column.sum()) for column in columns)),
+            (int(ops.start[len(ops) // 4]), int(ops.end[3 * len(ops) // 4])) if len(ops) else None,
         )
 
     @property

@@ -57,7 +57,8 @@ def settle(listing: Listing, accounts: Sequence[Account]) -> Job:
     if len(found := captures.separate(claims)) > 1:
         sets = [list(dict.fromkeys(file for claim in each for file in claim.files)) for each in found]
         sets = [files + [copy for copy in copies if _original(copy, copies) in files] for files in sets]
-        raise captures.refusal(listing.paths, sets, [Path(error.source) for error in skipped])
+        unranked = any(claim.rank is None for claim in claims)
+        raise captures.refusal(listing.paths, sets, [Path(error.source) for error in skipped], unranked)
 
     findings = [
         Finding("skipped_file", f"Skipped {Path(e.source).name}: {e.cause}.", e.remedy) for e in skipped
@@ -122,6 +123,8 @@ def _skipped(listing: Listing, errors: Sequence[InputError], claims: Sequence[Cl
     )
     if (first / "interference.json").is_file():
         remedy = "It holds a sharing experiment: pass it to gpuscope interference --from."
+    elif listing.unopened:
+        remedy = f"Pass one of its subfolders: {some([each.name for each in listing.unopened])}."
     raise InputError(first, "no file in the folder is a trace", remedy)
 
 
