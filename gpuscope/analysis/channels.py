@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Hashable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -11,6 +11,9 @@ from gpuscope.analysis.pairing import Coupling
 from gpuscope.analysis.timeline import Timeline
 from gpuscope.rules import Role, Trait
 from gpuscope.trace import MISSING, Ints
+
+# RCCL has one generic kernel for everything.
+_MAY_SEND = ("send_recv", "generic")
 
 
 @dataclass(frozen=True, eq=False)
@@ -58,7 +61,7 @@ def find_channels(timeline: Timeline) -> list[Channel]:
         coupling, grouped = key[0], key in named_groups
         if len(sequences) < 2:
             continue
-        sends = not grouped and timeline.kernel(sequences[0][0]).collective == "send_recv"
+        sends = not grouped and timeline.kernel(sequences[0][0]).collective in _MAY_SEND
         if coupling == Coupling.TOGETHER and sends and _outside_layers(timeline, sequences[0]):
             coupling = Coupling.EITHER_WAY
         stages = list(_between_stages(timeline, sequences)) if coupling == Coupling.EITHER_WAY else []
@@ -71,7 +74,25 @@ def find_channels(timeline: Timeline) -> list[Channel]:
             return len(channel.sequences[0])
         return max(median(ops.duration[rows]) for rows in channel.sequences)
 
-    return sorted(channels, key=lambda channel: (channel.coupling, -weight(channel)))
+    return sorted(_by_stage(timeline, channels), key=lambda channel: (channel.coupling, -weight(channel)))
+
+
+def _by_stage(timeline: Timeline, channels: list[Channel]) -> Iterator[Channel]:
+    """A pipeline's stages run the same kernels in the same rhythm, but each in a group of its own."""
+    rank, stage = timeline.ops.rank, dict.fromkeys(timeline.processes, 0)
+    links = [
+        (int(rank[each.sequences[0][0]]), int(rank[each.sequences[1][0]]))
+        for each in channels
+        if each.coupling == Coupling.SEND and _outside_layers(timeline, each.sequences[0])
+    ]
+    for sender, receiver in sorted(link for link in links if link[0] < link[1]):
+        stage[receiver] = stage[sender] + 1
+    for channel in channels:
+        if channel.one_group or channel.coupling >= Coupling.SEND:
+            yield channel
+            continue
+        for each in groups(np.array([stage[rank[rows[0]]] for rows in channel.sequences])):
+            yield replace(channel, sequences=[channel.sequences[place] for place in each])
 
 
 def _outside_layers(timeline: Timeline, rows: Ints) -> bool:

@@ -109,5 +109,8 @@ def _match(timeline: Timeline, channel: Channel, clocks: _Clocks) -> Iterator[tu
 
 def _in_other_group(pairing: Pairing, best_spread: float) -> bool:
     """Groups that only run in step agree no better at their ends than at their starts."""
-    allowed = 5 * best_spread + (0 if pairing.wanders else JITTER_NS)
-    return pairing.end_spread > max(allowed, 0.5 * pairing.start_spread)
+    ends, starts = pairing.end_spread, pairing.start_spread
+    if ends > max(5 * best_spread + JITTER_NS * (not pairing.wanders), 0.5 * starts):
+        return True
+    # A fit that needs the clocks moved gets less benefit of the doubt.
+    return pairing.distance > 2 * JITTER_NS and ends > max(5 * best_spread + JITTER_NS / 5, starts)

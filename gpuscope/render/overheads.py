@@ -83,14 +83,17 @@ def peers(analysis: "Analysis") -> Rows:
             words += f"; the rest moves at {bound}{kind['bus_gbps']:.3g} GB/s"
             words += f" (link: {kind['link_gbps']:g})" if pd.notna(kind["link_gbps"]) else ""
         yield kind["collective"], f"{words}; verdict: {kind['verdict']}"
-    for title, table in (("late rank", found.late_ranks), ("one-off wait", found.one_off_waits)):
+    for title, table, note in (
+        ("late rank", found.late_ranks, " in all"),
+        ("one-off wait", found.one_off_waits, ", which the means for GPU and communication include"),
+    ):
         late = next(iter(table.to_dict("records")), None)
         if late and late["caused_ns"] > _NOTABLE * path.length_ns:
             reason = late["reason"] if late["reason"] == "started later" else f"more time in {late['reason']}"
             yield (
                 title,
                 f"rank {late['rank']} came last {count(late['times_last'], 'time')} ({reason}), and kept "
-                f"its peers waiting for {duration(late['caused_ns'])} in all",
+                f"its peers waiting for {duration(late['caused_ns'])}{note}",
             )
     if len(analysis.imbalance):
         sums = (

@@ -2,7 +2,7 @@ import random
 
 import pytest
 from distortions import host_clocks, recorded_over
-from simulator import Collective, Kernel, Loop, Program, Stall, Timing, run, serve
+from simulator import MI300X, Collective, Kernel, Loop, Program, Stall, Timing, run, serve
 from sketch import (
     ACTIVATION,
     ATTENTION,
@@ -53,7 +53,7 @@ def test_hosts_that_drift_are_put_on_one_clock(described, offset, ppm, jitter):
     assert found.wait_ns == pytest.approx(wanted.wait_ns, abs=40 * US)
 
     model = recording._model
-    assert (recording._predictor("all").replay([]).finish == model.timeline.ops.finish).all()
+    assert (recording._predictor("all").replay([], profiler=0).finish == model.timeline.ops.finish).all()
     assert (model.graph.recorded.begin == model.timeline.ops.begin).all()
 
 
@@ -88,6 +88,20 @@ def test_pipeline_stages_are_paired_and_keep_their_clocks(described, stages, ran
     matching, ops = recording._model.matching, recording._model.timeline
     assert set(matching.shifts.values()) == {0} and len(set(matching.clusters.values())) == 1
     assert (matching.collective[ops.moves("send_recv")] >= 0).all()
+
+
+@pytest.mark.parametrize("described", [True, False])
+@pytest.mark.parametrize(
+    "loop",
+    [
+        Loop(stages=2, ranks=2, clock_skew_ns=-700 * US),
+        Loop(stages=4, in_flight=2, machine=MI300X, clock_skew_ns=MS),
+    ],
+    ids=["groups in one rhythm", "generic kernels"],
+)
+def test_a_waiting_receive_sets_its_stages_clock(described, loop):
+    found = gpuscope.analyze(load_run(serve(loop), collective_args=described)).collectives
+    assert found.clock_shift_ns == pytest.approx({r: -r * loop.clock_skew_ns for r in range(4)}, abs=30 * US)
 
 
 def slow_receiver(clock=0):
