@@ -82,7 +82,7 @@ def _tiles(context: Context, scope: Scope) -> Element:
 
 
 def _path(context: Context, scope: Scope) -> Iterator[Element]:
-    path, steps = scope.part.critical_path, scope.steps
+    path, steps = scope.part.unprofiled_path, scope.part.typical_steps if scope.phase else 1
     total = path.length_ns / steps
     causes = {cause: ns / steps for cause, ns in sorted(path.cause_ns.items(), key=lambda item: -item[1])}
     step = context.inspector.typical_step(scope.phase) if scope.phase else None
@@ -99,7 +99,8 @@ def _path(context: Context, scope: Scope) -> Iterator[Element]:
         f"Critical path of {scope.name}",
         ribbon(causes),
         bars(causes, total, label=explained),
-        note="Each nanosecond has one cause." + f" Mean of {steps} steps." * (steps > 1),
+        note="Without the profiler. Each nanosecond has one cause."
+        + f" Mean of {steps} typical steps." * (steps > 1),
         tools=(
             context.button("See it in the timeline", "timeline", step=step),
             download(pd.DataFrame({"cause": list(causes), "mean_ns": list(causes.values())}), "causes"),

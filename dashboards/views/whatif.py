@@ -132,9 +132,9 @@ def outcome(prediction: Prediction, phase: str | None) -> Iterator[Content]:
     name, before, after = "window", prediction.baseline_ns, prediction.predicted_ns
     for each in phases[phases["phase"] == phase].to_dict("records"):
         name, before, after = (
-            f"median {step_name(each['phase'])}",
-            each["baseline_step_ns"],
-            each["predicted_step_ns"],
+            f"median {step_name(each['phase'])}, without the profiler",
+            each["baseline_unprofiled_ns"],
+            each["unprofiled_ns"],
         )
     change = (
         "no change"
@@ -142,7 +142,7 @@ def outcome(prediction: Prediction, phase: str | None) -> Iterator[Content]:
         else f"{duration(abs(after - before))} {'less' if after < before else 'more'}"
     )
     yield tiles(
-        tile("Recorded", duration(before), name),
+        tile("Before", duration(before), name),
         tile("Predicted", duration(after), change),
         tile(
             "Speedup, end to end",
@@ -155,6 +155,8 @@ def outcome(prediction: Prediction, phase: str | None) -> Iterator[Content]:
         "steps": "Steps",
         "baseline_step_ns": "Recorded",
         "predicted_step_ns": "Predicted",
+        "baseline_unprofiled_ns": "Without the profiler",
+        "unprofiled_ns": "Predicted without it",
     }
     yield card(
         "Critical path by cause",

@@ -67,8 +67,8 @@ def check_rank(trace: Trace, ops: Work, calls: HostCalls, steps: Steps) -> Itera
     if has_stacks(trace):
         yield Finding(
             "stack_tracing",
-            "Python stacks were recorded, which slows the host. Host time is overstated, and so is any "
-            "gain from removing it.",
+            "Python stacks were recorded, which slows the host. The verdict and the gains rest on an "
+            "estimate of what that cost.",
             "Record again with with_stack off; vLLM calls it torch_profiler_with_stack.",
         )
     if (freaks := freak_launches(ops, calls) & ((calls.step != MISSING) | (len(steps) == 0))).any():
@@ -199,7 +199,7 @@ def _check_graphs(ops: Work, calls: HostCalls) -> Iterator[Finding]:
         yield Finding(
             "slow_graph_launch",
             f"The GPU idled for {duration(stalled)} inside graph launch calls. The profiler makes these "
-            "calls far slower, so most of that time is not there without it.",
+            "calls far slower, so the step without it has little of that time.",
             "Compare the step time with the engine's own figure, measured without a profiler.",
         )
 

@@ -33,16 +33,17 @@ _CAUSES = {
     "launch": ("host", "launch"),
     "copy": ("memory",),
 }
+# "Compute-bound" would be read as a roofline verdict, and these kernels may well wait for memory.
 _VERDICTS = {
     "compute": "The GPU's kernels set the pace: they are {share} of the critical path",
-    "communication": "Communication sets the pace: with waits for peers it is {share} of the critical path",
-    "host": "The host sets the pace: it and its launches are {share} of the critical path",
-    "launch": "Launches set the pace: they and the host are {share} of the critical path",
-    "copy": "Memory copies set the pace: they are {share} of the critical path",
+    "communication": "It is communication-bound: transfers and waits are {share} of the critical path",
+    "host": "It is host-bound: the host and its launches are {share} of the critical path",
+    "launch": "It is launch-bound: launches and the host are {share} of the critical path",
+    "copy": "It is copy-bound: memory copies are {share} of the critical path",
 }
 _ON_CPU = {
-    "compute": "torch's ops set the pace: they are {share} of the critical path",
-    "host": "Python sets the pace: it is {share} of the critical path",
+    "compute": "The pace is set by torch's ops: they are {share} of the critical path",
+    "host": "It is host-bound: Python is {share} of the critical path",
 }
 
 

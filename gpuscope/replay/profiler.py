@@ -1,6 +1,6 @@
 """What the profiler cost the host: a price for each event, read from the trace, times the events recorded.
 
-The factors come from `python -m benchmarks.unprofiled`; docs/replay.md says which prices are assumed.
+`python -m benchmarks.unprofiled` tests the prices of ops and frames. docs/replay.md says which are assumed.
 """
 
 from dataclasses import dataclass
@@ -17,13 +17,11 @@ from gpuscope.trace.side import Calibration
 # Each does next to nothing but call `as_strided`, so its own time is what recording that call cost.
 _VIEWS = "^aten::(select|slice|transpose|permute|unsqueeze|squeeze|expand)$"
 _FEWEST_SAMPLES = 8
-# An op costs more than a view shows, since its records also push the program out of the caches.
-_VIEWS_AN_OP = 1.2
 # The quickest tenth of frames begin one stamp after their caller, and a frame has two stamps.
 _QUICKEST, _STAMPS_A_FRAME = 10, 2
 _OPS_A_MARK = 3
 # For a trace with too few views: the median over the published GPU traces that have enough.
-_USUAL_OP_NS = 2_000
+_USUAL_OP_NS = 1_700
 # With no profiler, a graph of any size is launched in about this time.
 GRAPH_LAUNCH_NS = 10_000
 # However densely events lie, the program did something between them.
@@ -113,7 +111,7 @@ def _prices(trace: Trace, measured: Calibration | None) -> Prices:
     views = _view_times(trace)
     # No profiler ran for a simulator's trace, so it has only the costs that it shows.
     usual = 0 if trace.synthetic else _USUAL_OP_NS
-    op = _VIEWS_AN_OP * _trimmed_mean(views) if len(views) >= _FEWEST_SAMPLES else usual
+    op = _trimmed_mean(views) if len(views) >= _FEWEST_SAMPLES else usual
     frames = trace.spans.start[trace.spans.kind == SpanKind.PYTHON]
     apart = np.diff(frames)[np.diff(frames) > 0]
     frame = _STAMPS_A_FRAME * np.percentile(apart, _QUICKEST) if len(apart) >= _FEWEST_SAMPLES else op

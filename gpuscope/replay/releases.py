@@ -122,7 +122,7 @@ def add_releases(
         link=np.where(other_stage[rows], Link.TOKENS, Link.RELEASE),
         cause=Cause.HOST.code,
         op=by.op,
-        call=np.where(by.kind == _Kind.ARRIVAL, silences.call[rows], by.call),
+        call=by.call,
     )
     edges.source[host], edges.lag[host] = goes[split], (resumed - released)[split]
     edges.profiler[host] = silences.profiler_after[split]

@@ -21,7 +21,7 @@ from gpuscope.analysis.arrays import (
 from gpuscope.analysis.idle import MOST_GAP_NS
 from gpuscope.analysis.timeline import CallKind, Timeline, Work
 from gpuscope.rules import Role
-from gpuscope.trace import MISSING, Ints, Mask, SyncKind, Trace
+from gpuscope.trace import MISSING, Ints, Mask, OpKind, SyncKind, Trace
 
 Pairs = tuple[Ints, Ints]  # awaited ops, and the ops that waited for them
 
@@ -136,7 +136,7 @@ def can_delay(timeline: Timeline, other: Ints, late: Ints, ready: Ints) -> Mask:
     # Once a graph has begun, its nodes need only each other.
     inner = in_graph & (at(timeline.calls.first_op, ops.launch[late]) != late)
     sibling = in_graph & (at(ops.launch, other) == ops.launch[late])
-    copy, blocks = at(ops.plays(Role.COPY), other, False), at(ops.blocks, other)
+    copy, blocks = at(ops.kind == OpKind.COPY, other, False), at(ops.blocks, other)
     long = ops.begin[late] - ready[late] > MOST_GAP_NS
     feeds = (at(ops.order, other) < ops.order[late]) & ~inner & (long | ~copy)
     # To keep an op off the SMs, a kernel must have had many of them from the start.
@@ -168,7 +168,9 @@ def draining(ops: Work, late: Ints) -> Ints:
     found = np.full(len(late), MISSING)
     for group in groups(ops.device[late]):
         mine = late[group]
-        rows = np.flatnonzero((ops.device == ops.device[mine[0]]) & ~ops.plays(Role.COPY))
+        rows = np.flatnonzero(
+            (ops.device == ops.device[mine[0]]) & np.isin(ops.kind, (OpKind.KERNEL, OpKind.GRAPH))
+        )
         rows = rows[np.argsort(ops.finish[rows], kind="stable")]
         place = np.searchsorted(ops.finish[rows], ops.begin[mine], "right")
         # The op itself, or a few short ones, may finish before the kernel that made room.

@@ -21,9 +21,11 @@ from gpuscope.results.gate import Gate, Outcome, PhaseChange, judge
 from gpuscope.results.loading import Paths, recorded
 from gpuscope.results.recording import Recording, health_frame
 from gpuscope.trace import MISSING, Finding, Ints
-from gpuscope.units import percent
+from gpuscope.units import duration, percent, step_name
 
 _NOTABLE = 0.05
+# Profiler costs that would move the ratio of two steps by less than this are not worth a warning.
+_PROFILER_GAP = 0.03
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -131,11 +133,35 @@ def diff(before: Paths | Recording, after: Paths | Recording, *, window: str = "
     )
 
 
+def _profiler_costs(recordings: tuple[Recording, Recording]) -> Iterator[Finding]:
+    old, new = (recording._predictor("steps") for recording in recordings)
+    phases = list(old.baseline.step_ns), list(new.baseline.step_ns)
+    alone = len(phases[0]) == len(phases[1]) == 1
+    for pair in (
+        zip(*phases, strict=True) if alone else ((each, each) for each in phases[0] if each in phases[1])
+    ):
+        bare = [side.baseline.step_ns[phase] for side, phase in zip((old, new), pair, strict=True)]
+        recorded = [side.recorded.step_ns[phase] for side, phase in zip((old, new), pair, strict=True)]
+        costs = [with_it - without for with_it, without in zip(recorded, bare, strict=True)]
+        if (
+            min(*bare, *recorded)
+            and abs(math.log(recorded[0] / bare[0] * bare[1] / recorded[1])) > _PROFILER_GAP
+        ):
+            yield Finding(
+                "different_profiler_costs",
+                f"The profiler adds about {duration(costs[0])} to a {step_name(pair[0])} before, and "
+                f"{duration(costs[1])} after. Without it, the step would go from about {duration(bare[0])} "
+                f"to {duration(bare[1])}. The figures here and the gate are as recorded.",
+                "Record both with the same settings and without stacks, or time them with no profiler.",
+            )
+
+
 def _caveats(recordings: tuple[Recording, Recording], changes: tuple[PhaseChange, ...]) -> Iterator[Finding]:
     """Findings about the pair, and not about either recording."""
     if recordings[0].on_cpu != recordings[1].on_cpu:
         message = "Only one side holds GPU work. The other's steps are timed by its CPU ops."
         yield Finding("different_devices", message, "Record both with ProfilerActivity.CUDA.")
+    yield from _profiler_costs(recordings)
     for change in changes:
         if (slowdown := change.slowdown) is None or slowdown.at_most:
             reason, remedy = change.obstacle

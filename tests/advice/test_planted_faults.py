@@ -100,4 +100,4 @@ def test_a_tuned_job_has_nothing_worth_changing(job):
 def test_a_sync_is_named_with_its_source_line():
     first = gpuscope.analyze(recorded(FAULTS["item_sync"][0])).recommendations[0]
     assert "aten::item at server/model.py(97): plan_layer" in first.evidence[0]
-    assert "Stack tracing" in first.caveats[0]
+    assert "without the profiler" in first.caveats[0]

@@ -65,8 +65,8 @@ def test_the_profilers_own_time_is_no_gain():
     clean, profiled = (predict(chains(profiler), fuse=True) for profiler in (0, 3))
     assert profiled.baseline_ns > 1.2 * clean.baseline_ns
     assert profiled.speedup == pytest.approx(clean.speedup, rel=2e-3)
-    # Two recordings would differ by more, and the range holds that too.
-    assert profiled.high > 1.1 * clean.high
+    # Two recordings would differ by more.
+    assert profiled.baseline_ns / profiled.predicted_ns > 1.01 * clean.speedup
 
 
 def test_grouping_keeps_each_product_and_a_third_of_the_python():
