@@ -5,8 +5,10 @@ from collections.abc import Iterator
 import numpy as np
 
 from gpuscope.advice.case import Case, Proposal
-from gpuscope.analysis.arrays import at, next_where
+from gpuscope.analysis.arrays import at, last_where, marked, next_where
+from gpuscope.replay.edges import Link
 from gpuscope.replay.edits.host import find_waits, remove_waits
+from gpuscope.trace import Mask
 from gpuscope.units import duration
 
 
@@ -20,9 +22,8 @@ def propose(case: Case) -> Iterator[Proposal]:
     ]
     # With one step, there is no next one for the host to get ahead with.
     if len(case.window.steps) > 1:
-        kinds.append(
-            ("sync", "sync_between_steps", "Launch the next step before syncing", waits.between_steps)
-        )
+        hasty = waits.between_steps & _awaits_newest_step(case)
+        kinds.append(("sync", "sync_between_steps", "Launch the next step before syncing", hasty))
     for kind, key, title, chosen in kinds:
         if len(rows := np.flatnonzero(chosen & case.window.calls)):
             often, ns = case.each_step(calls.step[rows], "blocking call"), calls.duration[rows]
@@ -31,3 +32,14 @@ def propose(case: Case) -> Iterator[Proposal]:
             yield Proposal(
                 kind, title, remove_waits(case.model, chosen), evidence, case.fix(key), delayed[delayed >= 0]
             )
+
+
+def _awaits_newest_step(case: Case) -> Mask:
+    """A sync that waits for an older step comes from a loop that launches the next one first already."""
+    timeline, graph = case.timeline, case.model.graph
+    wakes = graph.edges.take(graph.edges_of(Link.WAKE))
+    launch = last_where(timeline.fan_out > 0)[wakes.call]
+    newest = at(timeline.ops.step, at(timeline.calls.first_op, launch))
+    return marked(
+        wakes.call[timeline.ops.step[wakes.source - graph.nodes.ops] >= newest], len(timeline.calls)
+    )

@@ -55,9 +55,7 @@ def find_silences(trace: Trace, timeline: Timeline, overhead: Overhead, gaps: In
             whole = (call >= 0) & (each.end <= gaps.end[call])
             found.append((call[whole], each.start[whole], each.end[whole], np.full(whole.sum(), sign)))
     call, start, end, signs = map(np.concatenate, zip(*found, strict=True))
-    # A frame that blocks holds the silence inside it, but may also return at once.
-    weight = (end - start) * np.where(signs == Sign.FRAME, 2, 1)
-    order = np.lexsort((-weight, signs != Sign.COLLECTIVE, call))
+    order = np.lexsort((start - end, -signs, call))
     best = order[run_starts(call[order])]
     call, start, end, thread = call[best], start[best], end[best], calls.thread[call[best]]
     return Silences.of(

@@ -1,0 +1,90 @@
+"""The step without the profiler, on timelines whose answers can be worked out by hand."""
+
+from dataclasses import replace
+
+import pytest
+from simulator import COSTLY, Loop, serve
+from sketch import DECODE, GEMM, US, Sketch, load
+
+import gpuscope
+from gpuscope.collectors.calibration import add_to_run
+from gpuscope.replay.predict import Predictor
+from gpuscope.serving.steps import worker_steps
+from gpuscope.trace.side import Calibration
+
+
+def eager(op_us=0.0, frame_us=0.0, buffer_us=0):
+    """Six steps of ten kernels. Each follows 20 us of Python, which holds a view and four frames."""
+    s, now = Sketch(), 0
+    s.header["synthetic"] = True
+    for _ in range(6):
+        began = now
+        for place in range(10):
+            s.span("cpu_op", "aten::slice", now + 1, now + 1 + op_us)
+            s.span("cpu_op", "aten::as_strided", now + 1 + op_us / 2, now + 1 + op_us / 2)
+            for depth in range(4 if frame_us else 0):
+                start = now + 2 + 2 * op_us + depth * frame_us / 2
+                s.span("python_function", f"model.py({depth}): f", start, start + (4 - depth) * frame_us)
+            now += 20 + 2 * op_us + 4 * frame_us
+            call = 6 + op_us + buffer_us * (place == 5)
+            if buffer_us and place == 5:
+                s.span("overhead", "Activity Buffer Request", now + 1, now + 1 + buffer_us, 0, -1)
+            s.kernel(GEMM, now + call + 2, now + call + 5, by=s.call("cudaLaunchKernel", now, now + call))
+            now += call
+        s.mark(DECODE, began + 0.5, now)
+        now += 3 * op_us
+    return s
+
+
+def phase(*sketches):
+    (found,) = gpuscope.analyze(load(*sketches)).to_dict()["phases"]
+    return found
+
+
+@pytest.mark.parametrize(
+    "costs", [{}, {"op_us": 1}, {"op_us": 3}, {"op_us": 2, "frame_us": 0.5}, {"op_us": 1, "buffer_us": 400}]
+)
+def test_the_prices_are_read_from_the_trace(costs):
+    found = phase(eager(**costs))
+    added = 33 * costs.get("op_us", 0) + 40 * costs.get("frame_us", 0) + costs.get("buffer_us", 0)
+    assert found["step_ns"] == (260 + added) * US
+    assert found["unprofiled_ns"] == pytest.approx(260 * US, abs=10)
+    assert found["unprofiled_low_ns"] < found["unprofiled_ns"] < found["unprofiled_high_ns"]
+
+
+def test_doctors_launch_cost_replaces_the_assumed_one(tmp_path):
+    eager(op_us=1).write(tmp_path / "rank0.json")
+    # An op with its launch costs 3.5 us more under the profiler, of which the op is 1 us.
+    measured = Calibration("NVIDIA H100 80GB HBM3", 5_000, 8_500, 9_000, 0, 900)
+    add_to_run(measured, tmp_path)
+    assert gpuscope.analyze(tmp_path).phases.unprofiled_ns[0] == pytest.approx((260 - 15) * US, abs=10)
+
+
+def test_a_gain_is_the_same_whatever_the_profiler_cost():
+    clean, slowed = (gpuscope.whatif(load(eager(op_us)), cuda_graphs=True) for op_us in (0, 3))
+    assert slowed.speedup == pytest.approx(clean.speedup, rel=0.01)
+    assert slowed.phases.unprofiled_ns[0] == pytest.approx(clean.phases.unprofiled_ns[0], rel=0.01)
+    assert (slowed.baseline_step_ns, slowed.phases.baseline_unprofiled_ns[0]) == (359 * US, 260 * US)
+
+
+def test_a_predictor_can_take_the_trace_as_recorded():
+    predictor = load(eager(op_us=3))._predictor("steps")
+    assert Predictor(predictor.model, predictor.window, profiler=0).baseline == predictor.recorded
+
+
+def test_diff_warns_of_different_profiler_costs():
+    def warnings(before, after):
+        health = gpuscope.diff(load(before), load(after)).health
+        return list(health.message[health.code == "different_profiler_costs"])
+
+    (message,) = warnings(eager(1), eager(2, 0.5))
+    assert "adds about 33.0 us to a decode step before, and 86.0 us after" in message
+    assert not warnings(eager(2, 0.5), eager(2, 0.5))
+
+
+def test_the_planner_starts_from_the_step_without_the_profiler(tmp_path):
+    loop = Loop(graphs=None, gpu=0.05, prompt=512, waves=3, steps=6, profiler=replace(COSTLY, op_ns=4_000, call_ns=4_000))
+    profiled, plain = serve(loop), serve(loop.unprofiled())
+    assert profiled.phase_ns() > 1.5 * plain.phase_ns()
+    steps = worker_steps(gpuscope.load(profiled.write(tmp_path))._predictor("steps"))
+    assert sorted(steps.ns[steps.decodes])[9] == pytest.approx(plain.phase_ns(), rel=0.1)
