@@ -12,7 +12,7 @@ OWN_OUTPUT = re.compile(
 )
 
 _BY_CONTENT = {
-    rb'(?s)\s*[\[{].*?"(traceEvents|ph|schemaVersion|deviceProperties|rocprofiler-sdk-tool)"\s*:': "a trace",
+    rb'(?s).*?"(traceEvents|ph|schemaVersion|deviceProperties|rocprofiler-sdk-tool)"\s*:': "a trace",
     rb"SQLite format 3\x00|NVIDIA Tegra Profiler Report": "a trace",
     rb"PAR1": "a Parquet table",
     rb"PK\x03\x04|\x28\xb5\x2f\xfd|(?s:.{257})ustar": "an archive",

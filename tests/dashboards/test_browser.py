@@ -188,6 +188,17 @@ def test_samples_and_dropped_traces_open(tab, tmp_path):
     expect(page.locator("main[data-view=timeline]")).to_contain_text("decode step 1")
 
 
+def test_a_dropped_before_and_after_can_be_compared(tab, tmp_path):
+    page = tab("?view=runs")
+    with page.expect_file_chooser() as chooser:
+        page.get_by_text("Choose files").click()
+    sides = {"before.json": 100, "after.json": 150}
+    chooser.value.set_files([queued([GEMM], 3, ns).write(tmp_path / name) for name, ns in sides.items()])
+    expect(page.locator("h1")).to_contain_text("A decode step takes 101 us")
+    page = tab("?view=compare&run=before.json&after=after.json")
+    expect(page.locator("h1")).to_contain_text("50% slower")
+
+
 def test_the_report_stands_alone(tab, folders, tmp_path):
     result = CliRunner().invoke(app, ["report", str(folders[0]), "-o", str(tmp_path / "report.html")])
     assert result.exit_code == 0

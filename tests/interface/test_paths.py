@@ -62,6 +62,7 @@ def test_no_input_is_overwritten(command, run, tmp_path_factory, name):
     trace = (run / "rank0.json").read_bytes()
     files = {
         "trace": trace,
+        "logged": b"Saving the trace\n" + trace,
         "packed": gzip.compress(trace),
         "cut": gzip.compress(trace)[:30],
         "wide": trace.decode().encode("utf-16"),
