@@ -56,9 +56,9 @@ def _run(options: argparse.Namespace, folder: Path) -> None:
         return
     folder.mkdir(parents=True, exist_ok=True)
     server.measure([case for case in own if not server.is_measured(case, folder)], folder, options.pairs)
-    replayed = [server.row(case, folder) for case in own]
+    replayed = [pair.row(options.corpus) for pair in public]
+    replayed += [server.row(case, folder) for case in own]
     replayed += [mixtral.row(folder / "mixtral", options.pairs)] if "mixtral" in names else []
-    replayed += [pair.row(options.corpus) for pair in public]
     planned = planner_server.rows(folder / "planner") if "planner" in names else []
     published = serving.rows(options.corpus) if "serving" in names else {}
     _report(replayed, planned, published, folder / "record.json")
@@ -72,8 +72,8 @@ def _report(replayed: list[Row], planned: list[Row], published: dict[str, list[R
         for name, place in (("median", len(rows) // 2), ("worst", -1))
     ]
     groups = {
-        "All changes": replayed + planned,
-        "Replay": replayed,
+        "Replay, on GPUs": [row for row in replayed if row.hardware != "CPU"],
+        "Replay, on a CPU": [row for row in replayed if row.hardware == "CPU"],
         "Replay, not seen": [row for row in replayed if not row.seen],
         "Planner": planned,
     }

@@ -1,7 +1,6 @@
 """Workloads that other people recorded before and after a change. docs/accuracy.md names the sources."""
 
-from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import gpuscope
@@ -10,7 +9,7 @@ from benchmarks.accuracy.table import Row
 
 @dataclass(frozen=True)
 class Pair:
-    """`change` is the arguments of `gpuscope.whatif`, or the kind of advice that was followed."""
+    """`kinds` are those of the advice that was followed."""
 
     name: str
     title: str
@@ -18,15 +17,16 @@ class Pair:
     folder: str
     before: str
     after: str
-    change: Mapping[str, bool] | str
+    kinds: tuple[str, ...]
 
     def row(self, corpus: Path) -> Row:
         folder = corpus / "pairs" / self.folder
         before = gpuscope.load(folder / self.before)
-        if isinstance(self.change, str):
-            [gain] = [each for each in gpuscope.analyze(before).recommendations if each.kind == self.change]
-        else:
-            gain = gpuscope.whatif(before, **self.change)
+        analysis = gpuscope.analyze(before)
+        edits = [each.edit for each in analysis._proposals if each.kind in self.kinds]
+        # Both sides were measured under a profiler, so the prediction keeps its cost.
+        predictor = replace(analysis._predictor, profiler=0)
+        gain = predictor.gain(edits, predictor.time(predictor.replay(edits)))
         [step] = gpuscope.diff(before, folder / self.after).phases.itertuples()
         measured, noise = step.before_ns / step.after_ns, step.noise_ns / step.after_ns
         return Row(self.title, self.hardware, gain.speedup, gain.low, gain.high, measured, noise, seen=True)
@@ -40,7 +40,7 @@ PAIRS = (
         "mlp-eager-vs-cudagraph-rtx5080",
         "eager.json.gz",
         "full_graph.json.gz",
-        {"cuda_graphs": True},
+        ("cuda_graph",),
     ),
     Pair(
         "pair-cs336",
@@ -49,7 +49,7 @@ PAIRS = (
         "cs336-2.7b-eager-vs-compile-a100",
         "eager.sqlite.gz",
         "compile_reduce_overhead.sqlite.gz",
-        {"fuse": True, "cuda_graphs": True},
+        ("fusion", "cuda_graph"),
     ),
     Pair(
         "pair-resnet",
@@ -58,6 +58,6 @@ PAIRS = (
         "resnet50-dataloader-workers-v100",
         "workers0.json.gz",
         "workers4.json.gz",
-        "data_loading",
+        ("data_loading",),
     ),
 )

@@ -67,13 +67,17 @@ def markdown(rows: Sequence[Row]) -> Iterator[str]:
 
 
 def score(groups: Mapping[str, Sequence[Row]]) -> Iterator[str]:
-    yield from _head("Rows", "Count", "Median error", "Worst", "Right sign", "In range", "Or within noise")
+    titles = "Median error", 'For "no change"', "Worst", "Right sign", "In range", "Or within noise"
+    yield from _head("Rows", "Count", *titles)
     for name, some in groups.items():
         if errors := [abs(row.error) for row in some]:
             yield _line(
                 name,
                 str(len(some)),
                 f"{np.median(errors):.1%}",
+                f"{np.median([abs(1 / row.measured - 1) for row in some]):.1%}"
+                if some[0].unit == "x"
+                else "-",
                 f"{max(errors):.1%}",
                 _tally([row.sign_is_right for row in some]),
                 _tally([row.in_range() for row in some]),

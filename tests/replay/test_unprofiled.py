@@ -83,7 +83,14 @@ def test_diff_warns_of_different_profiler_costs():
 
 
 def test_the_planner_starts_from_the_step_without_the_profiler(tmp_path):
-    loop = Loop(graphs=None, gpu=0.05, prompt=512, waves=3, steps=6, profiler=replace(COSTLY, op_ns=4_000, call_ns=4_000))
+    loop = Loop(
+        graphs=None,
+        gpu=0.05,
+        prompt=512,
+        waves=3,
+        steps=6,
+        profiler=replace(COSTLY, op_ns=4_000, call_ns=4_000),
+    )
     profiled, plain = serve(loop), serve(loop.unprofiled())
     assert profiled.phase_ns() > 1.5 * plain.phase_ns()
     steps = worker_steps(gpuscope.load(profiled.write(tmp_path))._predictor("steps"))
