@@ -20,9 +20,9 @@ def propose(case: Case) -> Iterator[Proposal]:
         ("pageable_copy", "pageable_copy", "Copy from pinned memory", waits.pageable),
         ("allocator", "allocator", "Keep cudaMalloc and cudaFree out of the step", waits.allocator),
     ]
-    # With one step, there is no next one for the host to get ahead with.
-    if len(case.window.steps) > 1:
-        hasty = waits.between_steps & _awaits_newest_step(case)
+    # One sync between steps may be the benchmark's own, and with one step there is no next one to launch.
+    hasty = waits.between_steps & _awaits_newest_step(case)
+    if len(case.window.steps) > 1 and np.count_nonzero(hasty & case.window.calls) > 1:
         kinds.append(("sync", "sync_between_steps", "Launch the next step before syncing", hasty))
     for kind, key, title, chosen in kinds:
         if len(rows := np.flatnonzero(chosen & case.window.calls)):
