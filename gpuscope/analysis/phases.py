@@ -157,7 +157,7 @@ def _usual(values: Ints) -> Ints:
     # A recording often opens with prompts, and may close with them.
     opening = np.arange(len(values)) <= np.argmax(_HEAVIER * after >= values)
     closing = np.arange(len(values))[::-1] <= np.argmax((_HEAVIER * before >= values)[::-1])
-    return np.where(opening, after, np.where(closing, before, np.maximum(before, after)))
+    return np.select([opening, closing], [after, before], np.maximum(before, after))
 
 
 def _count(step: Ints, size: int) -> Ints:
