@@ -18,7 +18,7 @@ from gpuscope.analysis.arrays import (
 )
 from gpuscope.analysis.intervals import Intervals
 from gpuscope.analysis.timeline import HostCalls, Phase, Steps, Work
-from gpuscope.trace import MISSING, Ints, Mask, SpanKind, Trace
+from gpuscope.trace import MISSING, Ints, Mask, SpanKind, Spans, Trace
 
 # A gap shorter than this never separates two steps.
 PAUSE_NS = 2_000_000
@@ -40,14 +40,14 @@ _EVEN = 0.1
 class Gaps:
     """The stretches between a rank's steps, one fewer than those."""
 
-    trace: Trace
+    strings: list[str]
+    during: Spans  # those that reach into a gap long enough to matter
     host: Intervals  # from one step's mark to the next one's
     ns: Ints  # for which both the host and the device were outside any step
 
     def spans(self, pattern: str) -> Intervals:
-        spans = self.trace.spans
-        rows = named(self.trace.strings, spans.name, pattern)
-        return Intervals.union(spans.start[rows], spans.end[rows])
+        rows = named(self.strings, self.during.name, pattern)
+        return Intervals.union(self.during.start[rows], self.during.end[rows])
 
     def hold(self, pattern: str) -> Mask:
         return marked(self.host.holding(self.spans(pattern).start), len(self.ns))
@@ -62,9 +62,12 @@ def find_pauses(trace: Trace, ops: Work, steps: Steps, bounds: Intervals, sends:
     begin = min_by(ops.step, ops.begin, len(steps))
     finish = max_by(steps.awaiting(ops), ops.finish, len(steps))
     host = Intervals(bounds.end[:-1], bounds.start[1:])
-    gaps = Gaps(trace, host, np.minimum(begin[1:] - finish[:-1], host.end - host.start))
-    if not (noticed := gaps.ns > PAUSE_NS).any():
+    ns = np.minimum(begin[1:] - finish[:-1], host.end - host.start)
+    if not (noticed := ns > PAUSE_NS).any():
         return np.zeros(len(steps), bool)
+    spans = trace.spans
+    reached = np.searchsorted(host.end[noticed], spans.start)
+    gaps = Gaps(trace.strings, spans.take(at(host.start[noticed], reached, FOREVER) <= spans.end), host, ns)
 
     length = np.maximum(finish - begin, bounds.end - bounds.start)
     rare = gaps.ns > _TIMES_PERIOD * (median(length) + median(gaps.ns.clip(0)))
@@ -73,7 +76,7 @@ def find_pauses(trace: Trace, ops: Work, steps: Steps, bounds: Intervals, sends:
     if not carried.any() and sends.any() and len(gaps.ns) > 2 and spread(gaps.ns) < _EVEN * median(gaps.ns):
         usual = median(gaps.ns)  # a stage that waits for the others, as long each time
     drained = ((gaps.ns > length[:-1]) | emptied) & (gaps.ns > _TIMES_SCHEDULER * usual)
-    operators = trace.spans.take(trace.spans.kind == SpanKind.OP)
+    operators = gaps.during.take(gaps.during.kind == SpanKind.OP)
     paused = np.select(
         [carried, steps.of_phase(Phase.PREFILL)[1:]],
         [rare & (emptied | (steps.inferred[1:] > 0)), drained],

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from gpuscope.analysis.arrays import at, codes, groups, marked, median, min_by, next_where, sum_by
+from gpuscope.analysis.arrays import at, codes, groups, last_where, marked, median, min_by, next_where, sum_by
 from gpuscope.analysis.idle import freak_launches
 from gpuscope.analysis.timeline import HostCalls, Steps, Work
 from gpuscope.rules import Role
@@ -18,18 +18,18 @@ def first_uses(ops: Work, calls: HostCalls, stalled: Mask) -> Mask:
 
     The stall must not be its habit: the kernel runs again without one, or is a GEMM that is never seen again.
     """
-    launches = np.flatnonzero(calls.first_op != MISSING)
-    if not stalled.any() or not len(launches):
+    if not stalled.any():
         return np.zeros(len(calls), bool)
     # A library may clear its workspace first, so a stall counts against the next kernel and not that copy.
     kernels = ~at(ops.plays(Role.COPY), calls.first_op, True)
     leads_to = np.where(kernels, np.arange(len(calls)), next_where(kernels))
-    rows = np.flatnonzero(kernels)
+    late = marked(leads_to[stalled & (leads_to < len(calls))], len(calls))
+    name = at(ops.name, calls.first_op)
+    rows = np.flatnonzero(kernels & np.isin(name, name[late]))
     op = calls.first_op[rows]
     kind = codes(calls.rank[rows], ops.name[op], ops.blocks[op], calls.operator[rows], calls.shapes[rows])
     size = int(kind.max(initial=0)) + 1
-    late = marked(leads_to[stalled & (leads_to < len(calls))], len(calls))[rows]
-    uses, stalls = np.bincount(kind, minlength=size)[kind], sum_by(kind, late, size)[kind]
+    uses, stalls = np.bincount(kind, minlength=size)[kind], sum_by(kind, late[rows], size)[kind]
     product = ops.plays(Role.DENSE_GEMM, Role.EXPERT_GEMM, Role.CONVOLUTION)[op]
     once = (rows == min_by(kind, rows, size)[kind]) & (stalls == 1) & ((uses > 1) | product)
     mask: Mask = stalled & at(marked(rows[once], len(calls)), leads_to, False)
@@ -63,10 +63,6 @@ def _one_off_ns(ops: Work, calls: HostCalls, size: int) -> Ints:
     loading = freak_launches(ops, calls)
     waited = at(ops.starved_ns + ops.in_call_ns, calls.first_op, 0)
     # The wait before a step's first op lies in the step before, and is the scheduler's.
-    inside = calls.step == np.append(MISSING, calls.step[np.maximum.accumulate(_launch_rows(calls))][:-1])
+    inside = calls.step == at(calls.step, last_where(calls.first_op != MISSING))
     once = first_uses(ops, calls, (waited > SHORTEST_STALL_NS) & inside)
     return sum_by(calls.step, np.where(loading, calls.duration, waited * once), size)
-
-
-def _launch_rows(calls: HostCalls) -> Ints:
-    return np.where(calls.first_op != MISSING, np.arange(len(calls)), 0)

@@ -74,7 +74,7 @@ def _missing(case: Case, steps: WorkerSteps) -> str | None:
     if prefills >= LEAST_PREFILLS and decodes >= LEAST_DECODES:
         return None
     if not prefills and not decodes:
-        return "The step marks give no token counts. Record with a newer release of the engine."
+        return "No step mark gives a token count. Record with the engine's own profiler, in a recent release."
     lacking = PHASES.index(Phase.DECODE if prefills else Phase.PREFILL)
     if not (prefills and decodes) and (all_steps.phase[all_steps.rank != case.window.lead] == lacking).any():
         return "Prefill and decode were recorded apart, so nothing shows one stalling the other."
