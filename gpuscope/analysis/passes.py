@@ -137,7 +137,8 @@ def _with_unsampled(last: Ints, blocks: int) -> Ints:
         return last
     number = np.arange(blocks) - np.repeat(np.cumsum(layers) - layers, layers) + 1
     inner = np.repeat(layers % whole == 0, layers) & (number % whole == 0)
-    return np.flatnonzero((inner | marked(last, blocks))[:-1])
+    found: Ints = np.flatnonzero((inner | marked(last, blocks))[:-1])
+    return found
 
 
 def _closed_by(ops: Work, anchors: Ints, chosen: Mask) -> Mask:
