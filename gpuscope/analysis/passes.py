@@ -118,7 +118,7 @@ def _passes(ops: Work, calls: HostCalls, blocks: Ints, read_backs: Mask) -> Ints
     layers = np.diff(np.concatenate(([-1], last, [len(blocks) - 1])))
     whole = np.argmax(np.bincount(layers, layers))
     if not len(cuts) or whole < 2 or 2 * layers[layers == whole].sum() < len(blocks):
-        return cuts[:0]
+        return np.empty(0, np.int64)
 
     # Start-up and tear-down lie further from the layers than a step's own first and last ops do.
     lead, tail = int((blocks[last + 1] - cuts).max()), int((cuts - blocks[last]).max())
@@ -137,8 +137,7 @@ def _with_unsampled(last: Ints, blocks: int) -> Ints:
         return last
     number = np.arange(blocks) - np.repeat(np.cumsum(layers) - layers, layers) + 1
     inner = np.repeat(layers % whole == 0, layers) & (number % whole == 0)
-    found: Ints = np.flatnonzero((inner | marked(last, blocks))[:-1])
-    return found
+    return np.flatnonzero((inner | marked(last, blocks))[:-1])
 
 
 def _closed_by(ops: Work, anchors: Ints, chosen: Mask) -> Mask:

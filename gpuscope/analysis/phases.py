@@ -157,7 +157,8 @@ def _usual(values: Ints) -> Ints:
     # A recording often opens with prompts, and may close with them.
     opening = np.arange(len(values)) <= np.argmax(_HEAVIER * after >= values)
     closing = np.arange(len(values))[::-1] <= np.argmax((_HEAVIER * before >= values)[::-1])
-    return np.select([opening, closing], [after, before], np.maximum(before, after))
+    usual: Ints = np.select([opening, closing], [after, before], np.maximum(before, after))
+    return usual
 
 
 def _count(step: Ints, size: int) -> Ints:
