@@ -22,7 +22,7 @@ from gpuscope.advice import (
     tuning,
 )
 from gpuscope.advice.case import Case, Proposal
-from gpuscope.advice.doubts import caveats, withheld
+from gpuscope.advice.doubts import ON_HOST, caveats, withheld
 from gpuscope.analysis.timeline import Phase
 from gpuscope.replay.costs import Costs, Edit, Level
 from gpuscope.replay.predict import Gain, Predictor, Timing, ratio
@@ -44,6 +44,8 @@ _RULES = (
 )
 # The replay's own error is no smaller than this, however steady the steps are.
 _LEAST_GAIN = 0.02
+# A change that gains only if the profiler cost less than estimated must then gain this much.
+_LEAST_POSSIBLE = 0.1
 # A change joins the plan if it adds this much to those before it.
 _LEAST_ADDED = 0.005
 
@@ -107,7 +109,12 @@ def advise(case: Case, predictor: Predictor) -> Advice:
         for proposal in rule.propose(case):
             if not withheld(case.model, proposal.kind):
                 timing = predictor.time(predictor.replay([proposal.edit]))
-                gain = predictor.gain([proposal.edit], timing) if _matters(predictor, timing) else None
+                matters = _matters(predictor, timing)
+                if not matters and proposal.kind in ON_HOST and predictor.profiler_matters:
+                    # Its gain may only have been taken for the profiler's cost.
+                    other = predictor.slower_host
+                    matters = _matters(other, other.time(other.replay([proposal.edit])), _LEAST_POSSIBLE)
+                gain = predictor.gain([proposal.edit], timing) if matters else None
                 tried.append((proposal, timing, gain))
         return tried
 
@@ -160,10 +167,10 @@ def _cautiously(edit: Edit, costs: Costs) -> None:
     costs.level = level
 
 
-def _matters(predictor: Predictor, after: Timing) -> bool:
+def _matters(predictor: Predictor, after: Timing, gain: float = _LEAST_GAIN) -> bool:
     before, window = predictor.baseline, predictor.window
-    least = {phase: 1 + max(window.noise(phase) or 0, _LEAST_GAIN) for phase in window.phases}
-    overall = before.paced_ns > after.paced_ns * next(iter(least.values()), 1 + _LEAST_GAIN)
+    least = {phase: 1 + max(window.noise(phase) or 0, gain) for phase in window.phases}
+    overall = before.paced_ns > after.paced_ns * next(iter(least.values()), 1 + gain)
     in_a_phase = any(before.step_ns[phase] > after.step_ns[phase] * least[phase] for phase in least)
     return overall or (in_a_phase and before.paced_ns > after.paced_ns)
 

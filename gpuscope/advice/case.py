@@ -89,18 +89,18 @@ class Case:
 
     def phase_of(self, steps: Ints) -> Phase:
         """The phase in which most of these rows of `timeline.steps` lie."""
-        phases = self.timeline.steps.phase[steps[steps != MISSING]]
+        phases = self.window.phase[steps[steps != MISSING]]
         return PHASES[np.argmax(np.bincount(phases))] if len(phases) else Phase.UNKNOWN
 
     def each_step(self, steps: Ints, noun: str, plural: str | None = None) -> str:
         """Counts events, given each one's step: "48 launches a decode step"."""
         phase = self.phase_of(steps)
-        mine = steps[at(self.timeline.steps.phase, steps) == PHASES.index(phase)]
+        mine = steps[at(self.window.phase, steps) == PHASES.index(phase)]
         if not len(mine):
             return count(len(steps), noun, plural)
         counts = np.unique(mine, return_counts=True)[1]
         name = "step" if phase == Phase.UNKNOWN else f"{phase} step"
-        alike = int((self.timeline.steps.phase == PHASES.index(phase)).sum())
+        alike = int((self.window.phase == PHASES.index(phase)).sum())
         usual = count(round(float(np.median(counts))), noun, plural)
         where = f"per {name}" if 2 * len(counts) > alike else f"in {len(counts)} of {alike} {name}s"
         return f"{usual} {where}"

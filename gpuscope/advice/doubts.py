@@ -4,17 +4,17 @@ from collections.abc import Iterator
 
 from gpuscope.replay.model import Model
 
-_HOST = {"cuda_graph", "sync", "pageable_copy", "allocator", "host_stall", "data_loading", "group_experts"}
+ON_HOST = {"cuda_graph", "sync", "pageable_copy", "allocator", "host_stall", "data_loading", "group_experts"}
 _PEERS = {"overlap", "link", "rebalance_experts", "rebalance_sequences"}
 
 
 def withheld(model: Model, kind: str) -> bool:
     """Where nothing repeats, host time may be start-up, which no change to a step would save."""
-    return kind in _HOST and not len(model.timeline.steps)
+    return (kind in ON_HOST and not len(model.timeline.steps)) or model.doubts("most_kernels_missing")
 
 
 def caveats(model: Model, *kinds: str) -> Iterator[str]:
-    if _HOST.intersection(kinds) and not model.timeline.on_cpu:
+    if ON_HOST.intersection(kinds) and not model.timeline.on_cpu:
         yield "The gain rests on an estimate of the host's time without the profiler."
         if model.doubts("launches_without_kernels"):
             yield "Some kernels are missing, so the GPU may be busier than it looks."

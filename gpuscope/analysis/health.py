@@ -41,6 +41,12 @@ def check_rank(trace: Trace, ops: Work, calls: HostCalls, steps: Steps) -> Itera
     if len(lost):
         captured = bool(named(trace.strings, trace.calls.name, "BeginCapture").any())
         yield _lost_kernels(trace.calls.start[lost], len(launches), calls, captured)
+    if len(lost) > len(ops):
+        yield Finding(
+            "most_kernels_missing",
+            "More kernels are missing than are there, so there is no verdict and no advice.",
+            "Record a few steps of the running job.",
+        )
     if orphans := int((ops.launch == MISSING).sum()):
         yield Finding(
             "kernels_without_launches",

@@ -16,6 +16,7 @@ _IN_FULL = 2
 # With these findings, finding no gain does not show that there is none.
 _BLIND = {
     "unexplained_time": "too much of the time is unexplained",
+    "most_kernels_missing": "most kernels are missing",
     "path_disagrees": "the critical path cannot be trusted",
     "no_steps": "without steps, start-up cannot be told from steady work",
     "several_gpus": "waits between one process's GPUs cannot be seen",

@@ -108,7 +108,11 @@ def verdict(analysis: "Analysis", phase: str | None) -> str:
     takes = f"{name} takes {duration(recorded)} as recorded"
     takes += f", and about {duration(unprofiled)} without the profiler{doubt}."
     if path.bound is None:
-        why = "The path and the GPU disagree" if part._pace.contradicted else "Most of that is unexplained"
+        why = (
+            "The path and the GPU disagree"
+            if part._pace.contradicted
+            else "The trace does not explain most of it"
+        )
         return f"{takes} {why}, so there is no verdict."
     share = sum(path.cause_ns[cause] for cause in _CAUSES[path.bound]) / path.length_ns
     why = (_VERDICTS | _ON_CPU if analysis.recording.on_cpu else _VERDICTS)[path.bound].format(
@@ -117,7 +121,7 @@ def verdict(analysis: "Analysis", phase: str | None) -> str:
     others = {cause: ns for cause, ns in path.cause_ns.items() if cause not in _CAUSES[path.bound]}
     if (second := max(others.values()) / path.length_ns) > _CLOSE * share:
         why += f", with {max(others, key=others.__getitem__)} close behind at {percent(second)}"
-    return f"{takes} {why}."
+    return f"{takes} {why}." + " That is a close call." * bool(part._pace.otherwise)
 
 
 def subject(analysis: "Analysis") -> str:

@@ -66,7 +66,7 @@ def summarise_path(
         )
     return PathSummary(
         int(ns.sum()),
-        _bound(cause_ns),
+        bound_of(cause_ns),
         cause_ns,
         dict(zip(roles["role"], roles["ns"].tolist(), strict=True)),
         {int(r): int(t) for r, t in zip(ranks, sum_by(index, ns, len(ranks)), strict=True) if r != MISSING},
@@ -95,7 +95,7 @@ def _ranked(table: pd.DataFrame) -> pd.DataFrame:
     return table.sort_values("ns", ascending=False, kind="stable", ignore_index=True)
 
 
-def _bound(cause_ns: dict[str, int]) -> str | None:
+def bound_of(cause_ns: dict[str, int]) -> str | None:
     bound = max(_BOUNDS, key=lambda name: sum(cause_ns[cause] for cause in _BOUNDS[name]))
     if bound == "unexplained" or not any(cause_ns.values()):
         return None

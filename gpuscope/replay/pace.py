@@ -1,20 +1,22 @@
 """What sets the pace: the critical path of typical steps without the profiler, checked against the GPU."""
 
 from dataclasses import dataclass, replace
+from functools import cached_property
 
 import numpy as np
 
 from gpuscope.analysis.arrays import groups
 from gpuscope.analysis.intervals import Intervals
 from gpuscope.analysis.timeline import Phase
-from gpuscope.replay.blame import PathSummary, summarise_path
+from gpuscope.replay.blame import PathSummary, bound_of, summarise_path
 from gpuscope.replay.path import Path, critical_path
 from gpuscope.replay.predict import Predictor
 from gpuscope.rules import Role
 from gpuscope.trace import MISSING, Ints
 
 # A device that works for this share of the time is not held up by its host.
-BUSY = 0.9
+_BUSY = 0.9
+_ON_HOST = ("host", "launch")
 
 
 @dataclass(frozen=True, eq=False)
@@ -22,44 +24,78 @@ class Pace:
     path: PathSummary  # a total over `steps`
     steps: int
     # The least busy GPU's share of that time, where the path blames the host all the same.
-    contradicted: float | None
+    contradicted: float | None = None
+    # The verdict at the other end of the profiler's possible cost, where it differs.
+    otherwise: str | None = None
 
 
-def typical_steps(predictor: Predictor, phase: Phase | None = None) -> Ints:
-    """Positions among the lead's steps, of one phase or of all."""
-    paced = predictor.window.paced
-    rows = np.sort(
-        np.concatenate([predictor.window.steps[:0], *(paced.values() if phase is None else [paced[phase]])])
-    )
-    return rows[~predictor.outliers[rows]]
+@dataclass(frozen=True, eq=False)
+class StepPaths:
+    """Each step's own path, back from its end.
 
+    One path through them all would blame the host for every step before its one stall, if it had been
+    running ahead until then.
+    """
 
-def step_paths(predictor: Predictor) -> Path:
-    """Each step's own path, back from its end. One path through them all would blame the host for every
-    step before its one stall, if it had been running ahead until then."""
-    window, schedule = predictor.window, predictor.unedited
-    steps = None if window.whole else window.step_times(schedule.begin, schedule.finish)
-    return critical_path(predictor.model.graph, schedule, window, steps)
+    predictor: Predictor
 
+    @cached_property
+    def path(self) -> Path:
+        window, schedule = self.predictor.window, self.predictor.unedited
+        return critical_path(
+            self.predictor.model.graph, schedule, window, None if window.whole else self.steps
+        )
 
-def stretches_of(predictor: Predictor, rows: Ints) -> Intervals:
-    window, schedule = predictor.window, predictor.unedited
-    if window.whole:
-        return window.stretches(schedule.begin, schedule.finish)
-    steps = window.step_times(schedule.begin, schedule.finish)
-    return Intervals.union(steps.start[rows], steps.end[rows])
+    @cached_property
+    def steps(self) -> Intervals:
+        schedule = self.predictor.unedited
+        return self.predictor.window.step_times(schedule.begin, schedule.finish)
 
+    def typical(self, phase: Phase | None = None) -> Path:
+        return self.path.clipped(self._stretches(phase))
 
-def find_pace(predictor: Predictor, path: Path, phase: Phase | None = None) -> Pace:
-    """`path` is from `step_paths`."""
-    rows, model = typical_steps(predictor, phase), predictor.model
-    stretches = stretches_of(predictor, rows)
-    summary = summarise_path(model.timeline, path, stretches, model.graph)
-    if summary.bound in ("host", "launch") and not model.timeline.on_cpu:
-        busy = _least_busy(predictor, stretches)
-        if busy >= BUSY:
-            return Pace(replace(summary, bound=None), len(rows), busy)
-    return Pace(summary, len(rows), None)
+    def pace(self, phase: Phase | None = None) -> Pace:
+        model, steps = self.predictor.model, len(self._rows(phase))
+        summary = summarise_path(model.timeline, self.typical(phase), replayed=model.graph)
+        if model.doubts("most_kernels_missing"):
+            return Pace(replace(summary, bound=None), steps)
+        on_host = summary.bound in _ON_HOST
+        if on_host and (busy := self._busy(phase)) >= _BUSY:
+            return Pace(replace(summary, bound=None), steps, contradicted=busy)
+        if not (summary.bound and self.predictor.profiler_matters):
+            return Pace(summary, steps)
+        other = self._quicker_host if on_host else self._slower_host
+        path = other.typical(phase)
+        bound = bound_of(path.by_cause(path.end - path.start))
+        differs = (bound in _ON_HOST) != on_host and (on_host or other._busy(phase) < _BUSY)
+        return Pace(summary, steps, otherwise=bound if differs else None)
+
+    @cached_property
+    def _slower_host(self) -> "StepPaths":
+        return StepPaths(self.predictor.slower_host)
+
+    @cached_property
+    def _quicker_host(self) -> "StepPaths":
+        return StepPaths(self.predictor.quicker_host)
+
+    def _rows(self, phase: Phase | None) -> Ints:
+        """The typical steps' positions among the lead's, of one phase or of all."""
+        window = self.predictor.window
+        chosen = [rows for each, rows in window.paced.items() if phase in (None, each)]
+        rows = np.sort(np.concatenate([window.steps[:0], *chosen]))
+        return rows[~self.predictor.outliers[rows]]
+
+    def _stretches(self, phase: Phase | None) -> Intervals:
+        window, schedule = self.predictor.window, self.predictor.unedited
+        if window.whole:
+            return window.stretches(schedule.begin, schedule.finish)
+        rows = self._rows(phase)
+        return Intervals.union(self.steps.start[rows], self.steps.end[rows])
+
+    def _busy(self, phase: Phase | None) -> float:
+        return (
+            0 if self.predictor.model.timeline.on_cpu else _least_busy(self.predictor, self._stretches(phase))
+        )
 
 
 def _least_busy(predictor: Predictor, stretches: Intervals) -> float:

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 import numpy as np
@@ -75,9 +75,10 @@ class Predictor:
     def gain(self, edits: Sequence[Edit], after: Timing) -> Gain:
         """Puts a range around the likely timing."""
         likely = ratio(self.baseline, after)
+        traced = self.profiler and (self.model.graph.edges.profiler > 0).any()
         pairs = [
-            (before, self.time(self.replay(edits, level, profiler)))
-            for profiler, before in self._baselines.items()
+            (each.baseline, each.time(each.replay(edits, level)))
+            for each in ((self.slower_host, self.quicker_host) if traced else (self,))
             for level in (Level.LOW, Level.HIGH)
         ]
         ratios = [likely, *(ratio(*pair) for pair in pairs)]
@@ -118,6 +119,25 @@ class Predictor:
         return self.time(self.unedited)
 
     @cached_property
+    def slower_host(self) -> "Predictor":
+        """The same, if the profiler cost as little as it may have."""
+        return replace(self, profiler=self.profiler * _PROFILER_RANGE[0])
+
+    @cached_property
+    def quicker_host(self) -> "Predictor":
+        return replace(self, profiler=self.profiler * _PROFILER_RANGE[1])
+
+    @cached_property
+    def profiler_matters(self) -> bool:
+        """Whether taking the profiler out moves any step by more than runs differ anyway."""
+        recorded, bare = self.recorded, self.baseline
+        pairs = (
+            (recorded.paced_ns, bare.paced_ns),
+            *zip(recorded.step_ns.values(), bare.step_ns.values(), strict=True),
+        )
+        return any(with_it > (1 + _LEAST_DOUBT) * without for with_it, without in pairs)
+
+    @cached_property
     def outliers(self) -> Mask:
         """Among the lead's steps."""
         return usual_times(self.window)[1]
@@ -133,13 +153,6 @@ class Predictor:
         if phase is None:
             return 0
         return 2 * (self.window.noise(phase) or 0) / math.sqrt(len(self.window.phases[phase]))
-
-    @cached_property
-    def _baselines(self) -> dict[float, Timing]:
-        """By how many times its estimate the profiler cost."""
-        if not (self.profiler and (self.model.graph.edges.profiler > 0).any()):
-            return {1: self.baseline}
-        return {profiler: self.time(self.replay((), profiler=profiler)) for profiler in _PROFILER_RANGE}
 
     @cached_property
     def _floor(self) -> Floor:

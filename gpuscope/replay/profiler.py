@@ -63,18 +63,16 @@ class Overhead:
 
 
 def find_overhead(trace: Trace, timeline: Timeline, measured: Calibration | None) -> Overhead:
-    spans, calls, prices = trace.spans, trace.calls, _prices(trace, measured)
-    by_kind = {
-        SpanKind.OP: prices.op_ns,
-        SpanKind.ANNOTATION: prices.op_ns * _OPS_A_MARK,
-        SpanKind.PYTHON: prices.frame_ns,
-    }
+    spans, calls, (viewer, views) = trace.spans, trace.calls, _view_times(trace)
+    prices = _prices(trace, views, measured)
     events: dict[int, list[Events]] = {int(thread): [] for thread in np.unique(timeline.calls.thread)}
     # A thread that polls is waiting, so its polls are no sign of work.
     queries = ~np.isin(calls.correlation, timeline.calls.correlation)
     queries &= ~named(trace.strings, calls.name, "(Event|Stream)Query")
     for thread, found in events.items():
-        mine = spans.thread == thread
+        # Where each op records its stack, it costs more on a thread with a deep one.
+        mine, op = spans.thread == thread, _op_price(views[viewer == thread], prices.op_ns)
+        by_kind = {SpanKind.OP: op, SpanKind.ANNOTATION: op * _OPS_A_MARK, SpanKind.PYTHON: prices.frame_ns}
         for kind, price in by_kind.items():
             rows = mine & (spans.kind == kind)
             found.append(Events(price, np.sort(np.concatenate((spans.start[rows], spans.end[rows])))))
@@ -107,11 +105,9 @@ def in_ops(overhead: Overhead, timeline: Timeline) -> Ints:
     return ns
 
 
-def _prices(trace: Trace, measured: Calibration | None) -> Prices:
-    views = _view_times(trace)
+def _prices(trace: Trace, views: Ints, measured: Calibration | None) -> Prices:
     # No profiler ran for a simulator's trace, so it has only the costs that it shows.
-    usual = 0 if trace.synthetic else _USUAL_OP_NS
-    op = _trimmed_mean(views) if len(views) >= _FEWEST_SAMPLES else usual
+    op = _op_price(views, 0 if trace.synthetic else _USUAL_OP_NS)
     frames = trace.spans.start[trace.spans.kind == SpanKind.PYTHON]
     apart = np.diff(frames)[np.diff(frames) > 0]
     frame = _STAMPS_A_FRAME * np.percentile(apart, _QUICKEST) if len(apart) >= _FEWEST_SAMPLES else op
@@ -122,7 +118,8 @@ def _prices(trace: Trace, measured: Calibration | None) -> Prices:
     return Prices(op, min(frame, op), call, min(query, op))
 
 
-def _view_times(trace: Trace) -> Ints:
+def _view_times(trace: Trace) -> tuple[Ints, Ints]:
+    """Each view's thread, and its own time."""
     spans = trace.spans
     rows = np.flatnonzero(spans.kind == SpanKind.OP)
     inner = np.flatnonzero(named(trace.strings, spans.name[rows], "^aten::as_strided$"))
@@ -130,10 +127,13 @@ def _view_times(trace: Trace) -> Ints:
     nested = (spans.thread[outer] == spans.thread[inner]) & (spans.end[outer] >= spans.end[inner])
     nested &= named(trace.strings, spans.name[outer], _VIEWS)
     outer, inner = outer[nested], inner[nested]
-    own: Ints = spans.end[outer] - spans.start[outer] - (spans.end[inner] - spans.start[inner])
-    return own
+    return spans.thread[outer], spans.end[outer] - spans.start[outer] - (
+        spans.end[inner] - spans.start[inner]
+    )
 
 
-def _trimmed_mean(ns: Ints) -> float:
+def _op_price(views: Ints, otherwise: float) -> float:
     """Views in a tight loop are cheaper than the rest, so no median. A few include a descheduling."""
-    return float(np.minimum(ns, np.percentile(ns, 90)).mean())
+    if len(views) < _FEWEST_SAMPLES:
+        return otherwise
+    return float(np.minimum(views, np.percentile(views, 90)).mean())

@@ -1,9 +1,8 @@
 """The diagnosis of one recording."""
 
-from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass, field, replace
-from functools import cached_property, partial
+from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any
 
 import pandas as pd
@@ -17,14 +16,20 @@ from gpuscope.analysis.health import check_window
 from gpuscope.analysis.imbalance import imbalance_by_layer
 from gpuscope.analysis.launches import Launches
 from gpuscope.analysis.pipeline import Pipeline, find_pipeline
-from gpuscope.analysis.timeline import Phase
 from gpuscope.analysis.window import Idle
 from gpuscope.replay.blame import PathSummary
 from gpuscope.replay.edges import CAUSES, Cause, Link
-from gpuscope.replay.pace import find_pace, step_paths, stretches_of, typical_steps
+from gpuscope.replay.pace import StepPaths
 from gpuscope.replay.path import Path, critical_path
-from gpuscope.replay.predict import Predictor, StepRange
-from gpuscope.results.breakdown import Breakdown, batch_frame, break_down, phase_frame
+from gpuscope.replay.predict import Predictor
+from gpuscope.results.breakdown import (
+    Breakdown,
+    batch_frame,
+    break_down,
+    break_down_phases,
+    phase_frame,
+    verdict_findings,
+)
 from gpuscope.results.loading import Paths, recorded
 from gpuscope.results.outliers import outlier_findings, outlier_frame
 from gpuscope.results.recording import Recording, health_frame
@@ -33,7 +38,7 @@ from gpuscope.results.serving import Serving, serving_in
 from gpuscope.results.sharing import Sharing, sharing_in
 from gpuscope.results.telemetry import Telemetry, telemetry_in
 from gpuscope.trace import Finding
-from gpuscope.units import percent, step_name
+from gpuscope.units import percent
 
 _MOST_UNEXPLAINED = 0.1
 
@@ -149,37 +154,24 @@ def analyze(source: Paths | Recording, *, window: str = "steps") -> Analysis:
             recording, window, recording.health, without_times(phase_frame(predictor.window, {}, {}))
         )
     chosen, timeline = predictor.window, model.timeline
-    trace = partial(critical_path, model.graph, model.graph.recorded)
-    path, steady = trace(chosen), step_paths(predictor)
-    typical = steady.clipped(stretches_of(predictor, typical_steps(predictor)))
+    path, steady = critical_path(model.graph, model.graph.recorded, chosen), StepPaths(predictor)
     collectives = summarise_collectives(timeline, model.matching, chosen.ops, model.rules)
-    case = Case(model, chosen, path, typical, collectives)
+    case = Case(model, chosen, path, steady.typical(), collectives)
     inputs = case, predictor, recording.environment
     with ThreadPoolExecutor(1, "gpuscope-advise") as pool:
         advising = pool.submit(advise, case, predictor)
-        total = break_down(chosen, path, find_pace(predictor, steady))
-        by_phase: dict[str, Breakdown] = {}
-        unprofiled: dict[Phase, StepRange] = {}
-        windows = list({id(own): own for own in (chosen, *chosen.by_phase.values())}.values())
-        for own in windows:
-            timer = predictor if own is chosen else replace(predictor, window=own)
-            phases = [phase for phase, each in chosen.by_phase.items() if each is own]
-            ranges = timer.step_ranges((), timer.baseline, timer.recorded)
-            unprofiled |= {phase: ranges[phase] for phase in phases}
-            if len(chosen.by_phase) == 1 and not chosen.whole:
-                by_phase = {str(phases[0]): total}
-            elif not chosen.whole:
-                paths = (path, steady) if own is chosen else (trace(own), step_paths(timer))
-                for phase in phases:
-                    by_phase[str(phase)] = break_down(own, paths[0], find_pace(timer, paths[1], phase), phase)
-        outliers = outlier_frame(model.graph, [] if chosen.whole else windows)
+        total = break_down(chosen, path, steady.pace())
+        by_phase, unprofiled = break_down_phases(steady, path, total)
+        outliers = outlier_frame(
+            model.graph, [] if chosen.whole else list(dict.fromkeys(chosen.by_phase.values()))
+        )
         sharing, serving, telemetry = sharing_in(*inputs), serving_in(*inputs), telemetry_in(*inputs)
         advice = advising.result()
     layout = [serving.recommendation] if serving and serving.recommendation else []
     doubts = [
         *check_window(chosen),
         *outlier_findings(outliers),
-        *_contradictions(by_phase or {"unknown": total}),
+        *verdict_findings(by_phase or {"unknown": total}),
         *(telemetry.findings if telemetry else ()),
     ]
     findings = [*model.findings(), *((None, finding) for finding in doubts)]
@@ -207,18 +199,6 @@ def analyze(source: Paths | Recording, *, window: str = "steps") -> Analysis:
         advice.proposals,
         predictor,
     )
-
-
-def _contradictions(parts: dict[str, Breakdown]) -> Iterator[Finding]:
-    for phase, part in parts.items():
-        if busy := part._pace.contradicted:
-            yield Finding(
-                "path_disagrees",
-                f"The critical path of a {step_name(phase)} runs through the host, yet the GPU is busy for "
-                f"{percent(busy)} of it. Either the host waits for something that left no record, or the two "
-                "are evenly matched. So there is no verdict, and gains from faster kernels may be too low.",
-                "Record every rank, with Python stacks, which show where a thread waits.",
-            )
 
 
 def _unexplained(share: float) -> Finding:

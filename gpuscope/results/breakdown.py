@@ -1,5 +1,6 @@
 """Where the time goes, in a window or in one phase's steps."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -13,10 +14,11 @@ from gpuscope.analysis.launches import Launches, launch_overhead
 from gpuscope.analysis.timeline import PHASES, Phase
 from gpuscope.analysis.window import Window
 from gpuscope.replay.blame import PathSummary, summarise_path
-from gpuscope.replay.pace import Pace
-from gpuscope.replay.path import Path
+from gpuscope.replay.pace import Pace, StepPaths
+from gpuscope.replay.path import Path, critical_path
 from gpuscope.replay.predict import StepRange
-from gpuscope.trace import MISSING, Ints, Mask
+from gpuscope.trace import MISSING, Finding, Ints, Mask
+from gpuscope.units import percent, step_name
 
 UNPROFILED = "unprofiled_ns unprofiled_low_ns unprofiled_high_ns"
 
@@ -62,6 +64,47 @@ def break_down(window: Window, path: Path, pace: Pace, phase: Phase | None = Non
         communication_overlap(timeline, held),
         pace,
     )
+
+
+def break_down_phases(
+    steady: StepPaths, path: Path, total: Breakdown
+) -> tuple[dict[str, Breakdown], dict[Phase, StepRange]]:
+    """Each phase's breakdown, unless the window is everything, and its step without the profiler."""
+    lead, graph = steady.predictor.window, steady.predictor.model.graph
+    parts: dict[str, Breakdown] = {}
+    unprofiled: dict[Phase, StepRange] = {}
+    for window in dict.fromkeys(lead.by_phase.values()):
+        if window is not lead:  # a phase that only other workers run
+            steady = StepPaths(replace(steady.predictor, window=window))
+            path = critical_path(graph, graph.recorded, window)
+        predictor = steady.predictor
+        ranges = predictor.step_ranges((), predictor.baseline, predictor.recorded)
+        for phase in (phase for phase, own in lead.by_phase.items() if own is window):
+            unprofiled[phase] = ranges[phase]
+            if not lead.whole:
+                alone = len(lead.by_phase) == 1
+                parts[str(phase)] = total if alone else break_down(window, path, steady.pace(phase), phase)
+    return parts, unprofiled
+
+
+def verdict_findings(parts: dict[str, Breakdown]) -> Iterator[Finding]:
+    for phase, part in parts.items():
+        if busy := part._pace.contradicted:
+            yield Finding(
+                "path_disagrees",
+                f"The critical path of a {step_name(phase)} runs through the host, yet the GPU is busy for "
+                f"{percent(busy)} of it. Either the host waits for something that left no record, or the two "
+                "are evenly matched. So there is no verdict, and gains from faster kernels may be too low.",
+                "Record every rank, with Python stacks, which show where a thread waits.",
+            )
+        if other := part._pace.otherwise:
+            less = other in ("host", "launch")
+            yield Finding(
+                "close_verdict",
+                f"If the profiler cost a third {'less' if less else 'more'} than estimated, the host would "
+                f"{'' if less else 'not '}set the pace of a {step_name(phase)}.",
+                "Record without stacks and shapes, or set the engine's own step time beside the range.",
+            )
 
 
 def phase_frame(

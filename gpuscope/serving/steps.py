@@ -12,7 +12,7 @@ from gpuscope.analysis.timeline import PHASES, Phase, Timeline
 from gpuscope.analysis.window import Window
 from gpuscope.replay.edges import Cause
 from gpuscope.replay.model import Model
-from gpuscope.replay.pace import step_paths
+from gpuscope.replay.pace import StepPaths
 from gpuscope.replay.path import Path
 from gpuscope.replay.predict import Predictor
 from gpuscope.rules import Role
@@ -60,7 +60,7 @@ class WorkerSteps:
 
 def worker_steps(predictor: Predictor) -> WorkerSteps:
     """Their times are without the profiler."""
-    model, window, schedule = predictor.model, predictor.window, predictor.unedited
+    model, window, paths = predictor.model, predictor.window, StepPaths(predictor)
     timeline, own = model.timeline, window.steps
     steps = timeline.steps
     spans = Intervals(steps.start[own], steps.end[own])
@@ -76,9 +76,8 @@ def worker_steps(predictor: Predictor) -> WorkerSteps:
     # Ranks that are out of view are taken to be like those in it.
     unseen = gpus / len(linked) if data_parallel else 1
 
-    pieces = step_paths(predictor)
-    step = window.step_times(schedule.begin, schedule.finish).holding(pieces.start)
-    ns = pieces.end - pieces.start
+    pieces = paths.path
+    step, ns = paths.steps.holding(pieces.start), pieces.end - pieces.start
     part = _parts(timeline, pieces)
     cell = np.where(step == MISSING, MISSING, step * len(PARTS) + part)
     traded = (part == COMMUNICATION) & at(moves_experts, pieces.op, False)
