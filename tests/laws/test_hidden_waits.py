@@ -84,7 +84,7 @@ def test_stream_hopping_graph(record, machine):
 @on_both_machines
 def test_slow_graph_launch(record, machine):
     quick_host = {"schedule_ns": 20_000, "prepare_ns": 10_000, "output_ns": 10_000, "python_ns": 2_000}
-    found = record(Loop(machine, layers=16, gpu=0.3, steps=6, profiler=Profiler(node_ns=2_800), **quick_host))
+    found = record(Loop(machine, layers=16, gpu=0.2, steps=6, profiler=Profiler(node_ns=2_800), **quick_host))
     truth = found.unprofiled.phase_ns()
     assert found.served.phase_ns() > 1.2 * truth
     # All that is left to gain without the profiler is what a host that never waits would gain.

@@ -49,7 +49,8 @@ def floor_ns(served, phase, kinds):
         paces = [(min if kinds & BALANCING else max)(ranks) for ranks in stages.values()]
         # A batch's next token needs its last, which has been through every stage.
         floors.append(sum(paces) if loop.in_flight == 1 else max(paces))
-    return SLACK * statistics.median(floors)
+    # Step times are medians, but a speedup is end to end, and so counts the few light steps too.
+    return SLACK * min(statistics.median(floors), statistics.mean(floors))
 
 
 def faults(run, gain, kinds):
@@ -57,9 +58,7 @@ def faults(run, gain, kinds):
     steps = [(each["phase"], each["predicted_step_ns"]) for each in gain.get("phases", [gain])]
     found = [f"{name} {ns} ns, under {floors[name]:.0f}" for name, ns in steps if ns < floors[name]]
     # No mix of phases gains more than the one that can gain most.
-    most = max(
-        (each.get("unprofiled_ns") or each["step_ns"]) / floors[name] for name, each in run.phases.items()
-    )
+    most = max(each["unprofiled_ns"] / floors[name] for name, each in run.phases.items())
     return found + [
         f"{end} {gain[end]:.3f}x, over {most:.3f}" for end in ("speedup", "high") if gain[end] > most
     ]

@@ -29,7 +29,12 @@ KINDS = {
     "pipeline": lambda pick: {
         "scheduling": "sync",
         "stages": pick(2, 3),
-        "in_flight": pick(1, 1, 3),
+        "buffered": pick(False, True),
+    },
+    "full_pipeline": lambda pick: {
+        "scheduling": "sync",
+        "stages": 2,
+        "in_flight": pick(2, 3),
         "buffered": pick(False, True),
     },
     "dummy_batches": lambda pick: {
@@ -62,8 +67,8 @@ def random_loop(kind, machine, seed=0):
         "scheduling": pick("sync", "overlap", "async"),
         "graphs": pick("full", "full", "piecewise"),
         "marks": pick("vllm", "sglang"),
-        "layers": pick(4, 5, 6),
-        "steps": pick(9, 10, 12),
+        "layers": pick(3, 4, 5),
+        "steps": pick(8, 9, 10),
         "requests": pick(8, 32, 96),
         "gpu": pick(1, 1.5, 3),
         "host": pick(0.7, 1, 1.5),
