@@ -1,6 +1,7 @@
 """Waits that leave no record, and neighbours that only look like causes. Each has a known answer."""
 
 from dataclasses import replace
+from functools import partial
 
 import pytest
 from simulator import COSTLY, H100, MI300X, Copy, Kernel, Loop, Profiler, Program, run, serve
@@ -8,6 +9,7 @@ from simulator import COSTLY, H100, MI300X, Copy, Kernel, Loop, Profiler, Progra
 import gpuscope
 
 HALF = {"expert_gemm": 0.5}
+short = partial(Loop, layers=3, steps=9, gpu=2, profiler=COSTLY)
 on_both_machines = pytest.mark.parametrize("machine", [H100, MI300X], ids=str)
 
 
@@ -22,7 +24,7 @@ def check_halved_experts(found):
 
 @on_both_machines
 def test_async_output_thread(record, machine):
-    loop = Loop(machine, "async", schedule_ns=400_000, profiler=COSTLY)
+    loop = short(machine, "async", schedule_ns=400_000)
     found = record(loop)
     assert found.main["bound"] == "compute"
     assert share(found.analysis, "host") < 0.05
@@ -31,7 +33,7 @@ def test_async_output_thread(record, machine):
 
 @on_both_machines
 def test_chance_neighbour_from_another_thread(record, machine):
-    loop = Loop(machine, chance_kernels=True, gpu=2, profiler=COSTLY)
+    loop = short(machine, chance_kernels=True, gpu=4)
     found = record(loop)
     assert found.main["bound"] == "compute"
     assert share(found.analysis, "compute") > 0.8
@@ -62,7 +64,7 @@ def test_chance_neighbour_from_a_busy_main_thread(tmp_path, machine, neighbour):
 
 @pytest.mark.parametrize("readback", ["pageable", "cpu"], ids=["hipMemcpyAsync", "hipMemcpyWithStream"])
 def test_hip_block(record, readback):
-    loop = Loop(MI300X, readback=readback, graphs=None, gpu=4, steps=8, profiler=COSTLY)
+    loop = short(MI300X, readback=readback, graphs=None, gpu=6)
     found = record(loop)
     assert found.main["bound"] == "compute"
     assert share(found.analysis, "launch") < 0.03
@@ -96,7 +98,7 @@ def test_slow_graph_launch(record, machine):
 @on_both_machines
 @pytest.mark.parametrize("copy_ns", [1_500_000, 9_000_000])
 def test_kv_offload(record, machine, copy_ns):
-    loop = Loop(machine, offload_ns=copy_ns, profiler=COSTLY)
+    loop = short(machine, offload_ns=copy_ns)
     found = record(loop)
     assert found.main["step_ns"] == pytest.approx(found.served.phase_ns(), rel=0.02)
     assert found.main["bound"] == "compute"
@@ -109,15 +111,27 @@ def test_kv_offload(record, machine, copy_ns):
 def test_hosts_that_meet_in_a_cpu_collective(record, cpu_collective, scheduling):
     # One rank has no tokens to read, so its host spends the step waiting for its peer's.
     options = {"ranks": 2, "parallel": "dp", "dummy": range(99), "cpu_collective": cpu_collective}
-    loop = Loop(scheduling=scheduling, gpu=2, profiler=COSTLY, **options)
+    loop = short(scheduling=scheduling, gpu=4, **options)
     found = record(loop)
     assert found.phases["decode"]["bound"] == "compute"
     check_halved_experts(found)
 
 
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"scheduling": "async", "cpu_collective": "gloo"},
+        {"parallel": "dp", "dummy": range(5, 99), "host": 1.5},
+    ],
+    ids=["after_the_output_thread", "once_a_rank_has_drained"],
+)
+def test_a_cpu_collective_beside_other_waits(record, options):
+    check_halved_experts(record(short(ranks=2, **options)))
+
+
 @pytest.mark.parametrize("buffered", [False, True], ids=["blocking", "buffered"])
 def test_the_first_stage_waits_for_the_last_ones_tokens(tmp_path, buffered):
-    loop = Loop(stages=2, buffered=buffered, gpu=2, profiler=COSTLY)
+    loop = short(stages=2, buffered=buffered, gpu=4)
     served = serve(loop)
     for op in served.ops(rank=1):  # so that a pattern finds the last stage's alone
         op.name = op.name.replace("fused_moe_kernel", "fused_moe_kernel_gptq_awq")

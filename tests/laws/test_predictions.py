@@ -16,7 +16,7 @@ def test_halved_experts_gain_what_they_do_in_the_simulator(record, random_loop):
 @pytest.mark.parametrize("scheduling", ["sync", "overlap", "async"])
 @pytest.mark.parametrize("factor", [0.2, 1.6])
 def test_scaled_experts_gain_only_until_the_host_sets_the_pace(record, machine, scheduling, factor):
-    run = record(Loop(machine, scheduling, schedule_ns=1_200_000, profiler=COSTLY))
+    run = record(Loop(machine, scheduling, layers=3, gpu=2, schedule_ns=1_200_000, profiler=COSTLY))
     found = run.whatif(scale={"expert_gemm": factor})["speedup"]
     assert found == pytest.approx(run.true_speedup(scale={"expert_gemm": factor}), rel=0.04)
 
@@ -40,7 +40,7 @@ def test_the_step_without_the_profiler(record, random_loop):
         {"graphs": None},
         {"graphs": None, "stacks": True},
         {"graphs": "piecewise", "stacks": True},
-        {"layers": 24, "profiler": replace(COSTLY, node_ns=2_800)},
+        {"layers": 16, "profiler": replace(COSTLY, node_ns=2_800)},
     ],
     ids=["eager", "eager_stacks", "piecewise_stacks", "large_graph"],
 )

@@ -58,7 +58,7 @@ def test_one_huge_stall_changes_no_verdict(record, random_loop, kind):
 @pytest.mark.parametrize("kind", ["collective", "malloc"])
 def test_one_huge_wait_in_a_collective_changes_no_verdict(record, machine, kind):
     stalls = (Stall(kind, 700_000_000),)
-    run = record(Loop(machine, "overlap", ranks=2, layers=4, steps=9, profiler=COSTLY, stalls=stalls))
+    run = record(Loop(machine, "overlap", ranks=2, layers=3, steps=9, profiler=COSTLY, stalls=stalls))
     # Alone, the rank that waited cannot see that its peer was late.
     for analysis in (run.analysis, gpuscope.analyze(run.paths[0]).to_dict()):
         (phase,) = analysis["phases"]
