@@ -121,7 +121,7 @@ def test_hosts_that_meet_in_a_cpu_collective(record, cpu_collective, scheduling)
     "options",
     [
         {"scheduling": "async", "cpu_collective": "gloo"},
-        {"parallel": "dp", "dummy": range(5, 99), "host": 1.5},
+        {"parallel": "dp", "dummy": range(5, 99), "host": 1.5, "layers": 5, "steps": 10, "gpu": 1},
     ],
     ids=["after_the_output_thread", "once_a_rank_has_drained"],
 )

@@ -57,11 +57,13 @@ def faults(run, gain, kinds):
     floors = {name: floor_ns(run.served, name, kinds) for name in run.phases}
     steps = [(each["phase"], each["predicted_step_ns"]) for each in gain.get("phases", [gain])]
     found = [f"{name} {ns} ns, under {floors[name]:.0f}" for name, ns in steps if ns < floors[name]]
-    # No mix of phases gains more than the one that can gain most.
-    most = max(each["unprofiled_ns"] / floors[name] for name, each in run.phases.items())
-    return found + [
-        f"{end} {gain[end]:.3f}x, over {most:.3f}" for end in ("speedup", "high") if gain[end] > most
-    ]
+    # The high end may take the step without the profiler to be at the top of its range.
+    for end, baseline in (("speedup", "unprofiled_ns"), ("high", "unprofiled_high_ns")):
+        # No mix of phases gains more than the one that can gain most.
+        most = max(each[baseline] / floors[name] for name, each in run.phases.items())
+        if gain[end] > most:
+            found.append(f"{end} {gain[end]:.3f}x, over {most:.3f}")
+    return found
 
 
 def test_no_advice_beats_physics(record, random_loop):

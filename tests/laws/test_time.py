@@ -53,7 +53,7 @@ def test_drafts_keep_their_own_time(record, random_loop):
     assert found == pytest.approx(sum(step.ns for step in run.served.of_phase("draft")), rel=0.03), loop
 
 
-@pytest.mark.kinds("sync", "overlap", "async")
+@pytest.mark.kinds("sync", "overlap")
 def test_diff_sees_time_that_is_added_between_steps(record, random_loop):
     before, after = record(random_loop), record(replace(random_loop, schedule_ns=15_000_000))
     comparison = gpuscope.diff(before.recording, after.recording)

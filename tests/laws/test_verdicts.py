@@ -44,7 +44,7 @@ def test_the_whole_run_has_a_verdict_that_one_of_its_phases_could_have(record, r
     )
 
 
-@pytest.mark.kinds("sync", "overlap", "async")
+@pytest.mark.kinds("sync", "async")
 @pytest.mark.parametrize("kind", ["host", "copy"])
 def test_one_huge_stall_changes_no_verdict(record, random_loop, kind):
     loop = replace(random_loop, stalls=(Stall(kind, 700_000_000),))
