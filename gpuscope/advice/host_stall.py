@@ -17,6 +17,7 @@ from gpuscope.replay.edits.host import (
     scale_ranges,
     shorten_gaps,
 )
+from gpuscope.replay.predict import RECURRING
 from gpuscope.trace import Ints
 from gpuscope.units import duration, percent
 
@@ -52,7 +53,9 @@ def propose(case: Case) -> Iterator[Proposal]:
     stalls &= ~first_uses(timeline.ops, calls, stalls)
     if len(case.window.steps) == 1:  # in a running job, the step before may hide work outside the model
         stalls &= timeline.in_model
-    if len(rows := np.flatnonzero(stalls & critical)):
+    # One or two are outliers, and are reported as such.
+    rows, steps = np.flatnonzero(stalls & critical), len(case.window.steps)
+    if len(rows) and len(rows) >= min(RECURRING, steps - 1):
         pieces = host_pieces(timeline, path.take((path.link == Link.HOST) & at(stalls, path.call, False)))
         evidence = [
             f"{case.each_step(calls.step[rows], 'stall')}, typically {duration(median(ns[rows]))}, "

@@ -202,10 +202,10 @@ def _guess_events(trace: Trace, timeline: Timeline, launched: Ints, syncs: Ints,
     thread = codes(calls.thread[syncs])
     overlaps = (np.bincount(thread, overtakes) > 0)[thread]
     overlaps |= named(trace.strings, np.arange(len(trace.strings)), _OVERLAP_LOOP).any()
-    idle = at(ops.finish, guess, NEVER) <= calls.start[syncs]
+    idle = end[syncs] - calls.start[syncs] <= _PROMPT_WAKE_NS
     before = at(calls.start[syncs], previous_in_group(thread), NEVER)
     older = at(downloads, latest(launched[downloads], before))
-    return np.where(overlaps & idle & ~overtakes & (newest != older), older, guess)
+    return np.where(overlaps & idle & (newest != older), older, guess)
 
 
 def _full_queue(timeline: Timeline, start: Ints, end: Ints) -> tuple[Ints, Ints, Ints]:

@@ -24,7 +24,7 @@ _MOST_ON_DEVICE_NS = 500
 # Two runs of one program differ by this much, however steady each is.
 _LEAST_DOUBT = 0.02
 # Slow steps that come this often are part of the workload, and count towards gains.
-_RECURRING = 3
+RECURRING = 3
 
 
 @dataclass(frozen=True)
@@ -169,7 +169,7 @@ class Predictor:
         found = []
         for rows in self.window.phases.values():
             slow = self.outliers[rows]
-            kept = rows if slow.sum() >= _RECURRING else rows[~slow]
+            kept = rows if slow.sum() >= RECURRING else rows[~slow]
             found.append((kept if cut_short[kept].all() else kept[~cut_short[kept]], len(rows)))
         return found
 
