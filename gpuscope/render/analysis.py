@@ -35,15 +35,15 @@ _CAUSES = {
 }
 # "Compute-bound" would be read as a roofline verdict, and these kernels may well wait for memory.
 _VERDICTS = {
-    "compute": "The GPU's kernels set the pace: they are {share} of the critical path",
-    "communication": "It is communication-bound: transfers and waits are {share} of the critical path",
-    "host": "It is host-bound: the host and its launches are {share} of the critical path",
-    "launch": "It is launch-bound: launches and the host are {share} of the critical path",
-    "copy": "It is copy-bound: memory copies are {share} of the critical path",
+    "compute": "The GPU's kernels set the pace{of}: they are {share} of the critical path",
+    "communication": "{it} is communication-bound: transfers and waits are {share} of the critical path",
+    "host": "{it} is host-bound: the host and its launches are {share} of the critical path",
+    "launch": "{it} is launch-bound: launches and the host are {share} of the critical path",
+    "copy": "{it} is copy-bound: memory copies are {share} of the critical path",
 }
 _ON_CPU = {
-    "compute": "The pace is set by torch's ops: they are {share} of the critical path",
-    "host": "It is host-bound: Python is {share} of the critical path",
+    "compute": "The pace{of} is set by torch's ops: they are {share} of the critical path",
+    "host": "{it} is host-bound: Python is {share} of the critical path",
 }
 
 
@@ -97,6 +97,10 @@ def no_verdict(analysis: "Analysis") -> str:
 
 def verdict(analysis: "Analysis", phase: str | None) -> str:
     """For one phase's step, or else for the whole window."""
+    return f"{step_time(analysis, phase)} {pace(analysis, phase)}"
+
+
+def step_time(analysis: "Analysis", phase: str | None) -> str:
     part = analysis.total if phase is None else analysis.by_phase[phase]
     assert part
     path = part.unprofiled_path
@@ -106,22 +110,29 @@ def verdict(analysis: "Analysis", phase: str | None) -> str:
             name, recorded, unprofiled = f"A {step_name(row['phase'])}", row["step_ns"], row["unprofiled_ns"]
             doubt = f" ({duration(row['unprofiled_low_ns'])} to {duration(row['unprofiled_high_ns'])})"
     takes = f"{name} takes {duration(recorded)} as recorded"
-    takes += f", and about {duration(unprofiled)} without the profiler{doubt}."
+    return f"{takes}, and about {duration(unprofiled)} without the profiler{doubt}."
+
+
+def pace(analysis: "Analysis", phase: str | None, name: str = "") -> str:
+    """With the `name` of what it is about, the sentence can stand alone."""
+    part = analysis.total if phase is None else analysis.by_phase[phase]
+    assert part
+    path = part.unprofiled_path
     if path.bound is None:
         why = (
             "The path and the GPU disagree"
             if part._pace.contradicted
             else "The trace does not explain most of it"
         )
-        return f"{takes} {why}, so there is no verdict."
+        return f"{why}, so there is no verdict{f' on {name}' * bool(name)}."
     share = sum(path.cause_ns[cause] for cause in _CAUSES[path.bound]) / path.length_ns
     why = (_VERDICTS | _ON_CPU if analysis.recording.on_cpu else _VERDICTS)[path.bound].format(
-        share=percent(share)
+        share=percent(share), it=name.capitalize() or "It", of=f" of {name}" * bool(name)
     )
     others = {cause: ns for cause, ns in path.cause_ns.items() if cause not in _CAUSES[path.bound]}
     if (second := max(others.values()) / path.length_ns) > _CLOSE * share:
         why += f", with {max(others, key=others.__getitem__)} close behind at {percent(second)}"
-    return f"{takes} {why}." + " That is a close call." * bool(part._pace.otherwise)
+    return f"{why}." + " That is a close call." * bool(part._pace.otherwise)
 
 
 def subject(analysis: "Analysis") -> str:

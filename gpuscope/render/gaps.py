@@ -9,6 +9,7 @@ from gpuscope.render.terminal import heading, paragraph, table, text
 from gpuscope.units import count, duration, numbers, percent, step_name
 
 if TYPE_CHECKING:
+    from gpuscope.analysis.pipeline import Pipeline
     from gpuscope.results.analysis import Analysis
 
 _WORTH_FILLING = 1.1
@@ -36,15 +37,16 @@ def pipeline(analysis: "Analysis", detailed: bool) -> Iterator[RenderableType]:
         for each in found.stages.to_dict("records")
     ]
     yield table("lrrr", rows, ("stage", "step", "busy", "bubble"))
+    yield paragraph(about_bubbles(found))
+
+
+def about_bubbles(found: "Pipeline") -> str:
     if found.most_speedup is None or found.batches_in_flight is None:
-        yield paragraph("A bubble may be a wait for stages that are out of view. Pass every rank's trace.")
-    elif found.most_speedup >= _WORTH_FILLING:
-        yield paragraph(
-            f"Of {count(len(rows), 'stage')}, {found.batches_in_flight:.1f} work at a time. More batches in "
-            f"flight would fill the bubbles, for up to {found.most_speedup:.2f}x the throughput if the host "
-            "keeps up; no single request gets faster. That takes more requests at once."
-        )
-    else:
-        yield paragraph(
-            "The slowest stage is full. Only a more even split of the layers shrinks the bubbles."
-        )
+        return "A bubble may be a wait for stages that are out of view. Pass every rank's trace."
+    if found.most_speedup < _WORTH_FILLING:
+        return "The slowest stage is full. Only a more even split of the layers shrinks the bubbles."
+    return (
+        f"Of {count(len(found.stages), 'stage')}, {found.batches_in_flight:.1f} work at a time. More batches "
+        f"in flight would fill the bubbles, for up to {found.most_speedup:.2f}x the throughput if the host "
+        "keeps up; no single request gets faster. That takes more requests at once."
+    )
