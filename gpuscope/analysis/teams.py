@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from gpuscope.analysis.arrays import NEVER, at, marked, min_by
+from gpuscope.analysis.arrays import NEVER, at, marked, min_by, named, row_of
 from gpuscope.analysis.timeline import PHASES, Phase, Timeline
 from gpuscope.trace import MISSING, Ints, Mask
 
@@ -15,6 +15,12 @@ def hand_overs(timeline: Timeline) -> Mask:
     sends = timeline.moves("send_recv")
     exchanging = at(marked(ops.step[sends & inner], len(timeline.steps)), ops.step, False)
     mask: Mask = timeline.moves("kv_transfer") | (sends & (layers > 2) & ~exchanging)
+    # RCCL has one kernel for everything. Between two passes of a server it is taken for a send.
+    if len(generic := np.flatnonzero(timeline.moves("generic"))):
+        recorded = at(timeline.messages.collective, row_of(timeline.messages.op, generic))
+        serving = at(~timeline.steps.of_phase(Phase.UNKNOWN), ops.step[generic], False)
+        between = (recorded == MISSING) & serving & (layers[generic] > 2) & ~inner[generic]
+        mask[generic] = between | named(timeline.strings, recorded, "^(send|recv)")
     return mask
 
 

@@ -20,6 +20,8 @@ _FEWEST_SAMPLES = 8
 # The quickest tenth of frames begin one stamp after their caller, and a frame has two stamps.
 _QUICKEST, _STAMPS_A_FRAME = 10, 2
 _OPS_A_MARK = 3
+# Writing records also pushes the program's own data out of the caches, which slows all of it.
+_WITH_CACHE_MISSES = 1.1
 # For a trace with too few views: the median over the published GPU traces that have enough.
 _USUAL_OP_NS = 1_700
 # With no profiler, a graph of any size is launched in about this time.
@@ -72,10 +74,11 @@ def find_overhead(trace: Trace, timeline: Timeline, measured: Calibration | None
     for thread, found in events.items():
         # Where each op records its stack, it costs more on a thread with a deep one.
         mine, op = spans.thread == thread, _op_price(views[viewer == thread], prices.op_ns)
+        misses = 1 if trace.synthetic else _WITH_CACHE_MISSES
         by_kind = {SpanKind.OP: op, SpanKind.ANNOTATION: op * _OPS_A_MARK, SpanKind.PYTHON: prices.frame_ns}
         for kind, price in by_kind.items():
             rows = mine & (spans.kind == kind)
-            found.append(Events(price, np.sort(np.concatenate((spans.start[rows], spans.end[rows])))))
+            found.append(Events(price * misses, np.sort(np.concatenate((spans.start[rows], spans.end[rows])))))
         rows = queries & (calls.thread == thread)
         found.append(Events(prices.query_ns, np.sort(np.concatenate((calls.start[rows], calls.end[rows])))))
     own = spans.take(spans.kind == SpanKind.OVERHEAD)

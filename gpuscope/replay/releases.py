@@ -11,14 +11,17 @@ from enum import IntEnum
 import numpy as np
 
 from gpuscope.analysis.arrays import (
+    FOREVER,
     NEVER,
     at,
+    codes,
     groups,
     latest,
     named,
     next_where,
     previous_in_group,
     row_of,
+    run_starts,
     sum_by,
 )
 from gpuscope.analysis.matching import Matching
@@ -47,7 +50,8 @@ class _Events(Table):
 
     time: Int64
     node: Int64  # at or before `time`
-    passed_on: Int64  # by when a thread that only reads results had dealt with this one
+    resumed: Int64  # when the thread that synced made its next call
+    reads: Int8  # 1 if that thread launches nothing, and only hands results on
     kind: Int8
     rank: Int32
     op: Int64
@@ -85,24 +89,30 @@ def add_releases(
 
     other_stage = _lookup(matching.teams, at(events.rank, found, rank)) != _lookup(matching.teams, rank)
     released = at(events.time, found, opens)
+    # A peer's host that goes on together with this one has met it, however long both took to.
+    peer_resumed = np.where(at(events.rank, found) == rank, MISSING, at(events.resumed, found))
+    late = np.where(peer_resumed == MISSING, FOREVER, np.abs(resumed - peer_resumed))
     waited = _waited(
-        timeline, silences, at(events.kind, found), other_stage, released - opens, resumed - released
+        timeline, silences, at(events.kind, found), other_stage, released - opens, closes - released, late
     )
-    passed_on = at(events.passed_on, found)
-    released = np.where(
-        waited, np.where((released < passed_on) & (passed_on <= closes), passed_on, released), opens
-    )
-    split = np.flatnonzero(waited | (silences.sign == Sign.COLLECTIVE))
-    host, call, rows = host[split], silences.call[split], np.flatnonzero(waited)
-    by = events.take(found[rows])
+    # What a reader does with a result is no work of the thread that it then lets go.
+    handed_on = np.where(at(events.reads, found) == 1, at(events.resumed, found), MISSING)
+    released = np.where((released < handed_on) & (handed_on <= closes), handed_on, released)
+    released = np.where(waited, released, opens)
+    split, rows = np.flatnonzero(waited | (silences.sign == Sign.COLLECTIVE)), np.flatnonzero(waited)
+    host, call, by = host[split], silences.call[split], events.take(found[rows])
 
     times = np.concatenate((times, np.stack((opens, released), axis=1).ravel()))
+    first = run_starts(call)
+    source = np.where(first, edges.source[host], np.roll(goes[split], 1))
+    spent = np.where(first, 0, np.roll(silences.profiler_to_close[split], 1))
     before = replace(
         edges.take(host),
+        source=source,
         target=stops[split],
-        lag=opens[split] - times[edges.source[host]],
+        lag=opens[split] - times[source],
         link=np.full(len(split), Link.BEFORE_WAIT, np.int8),
-        profiler=silences.profiler_before[split],
+        profiler=silences.profiler_to_open[split] - spent,
     )
     unsure = silences.sign[split] == Sign.NONE
     waits = Edges.of(
@@ -124,6 +134,8 @@ def add_releases(
         op=by.op,
         call=by.call,
     )
+    last = np.roll(first, -1)
+    host, split = host[last], split[last]
     edges.source[host], edges.lag[host] = goes[split], (resumed - released)[split]
     edges.profiler[host] = silences.profiler_after[split]
     return times, Edges.concat([edges, before, waits, releases])
@@ -138,10 +150,11 @@ def _syncs(times: Ints, edges: Edges, timeline: Timeline) -> _Events:
         (done > times[nodes.call_start(wakes.call)]) & (done + wakes.lag == times[wakes.target])
     )
     following = row_of(previous_in_group(calls.rank, calls.thread), wakes.call)
-    reads = at(timeline.fan_out == 0, following, False)
+    thread = codes(calls.rank, calls.thread)
     return _Events.of(
         len(wakes),
-        passed_on=np.where(reads, times[nodes.call_start(following)], MISSING),
+        resumed=at(times, nodes.call_start(following)),
+        reads=np.bincount(thread, timeline.fan_out)[thread[wakes.call]] == 0,
         time=times[wakes.target],
         node=wakes.source,
         kind=_Kind.SYNC,
@@ -179,9 +192,13 @@ def _lookup(values: Mapping[int, int], rank: Ints) -> Ints:
 
 
 def _waited(
-    timeline: Timeline, silences: Silences, kind: Ints, other_stage: Mask, wait: Ints, lag: Ints
+    timeline: Timeline, silences: Silences, kind: Ints, other_stage: Mask, wait: Ints, lag: Ints, late: Ints
 ) -> Mask:
-    """Which silences an event really ended. One can also fall by chance into a long stretch of work."""
+    """Which silences an event really ended. One can also fall by chance into a long stretch of work.
+
+    `wait` and `lag` are the silence before and after the event. `late` is how far apart from the peer that
+    synced this thread went on.
+    """
     calls, ops, steps = timeline.calls, timeline.ops, timeline.steps
     call, hit, length = silences.call, kind != MISSING, silences.opens_ns - silences.closes_ns
     launched = at(calls.first_op, next_where(timeline.fan_out > 0)[call - 1])
@@ -193,6 +210,7 @@ def _waited(
         calls.thread[call],
         calls.name[call],
         calls.operator[call],
+        silences.turn,
         at(ops.name, launched),
     )
     rows = np.flatnonzero(silences.sign == Sign.NONE)
@@ -205,7 +223,9 @@ def _waited(
         waited[mine] = fed[mine]
         if len(synced := mine[kind[mine] == _Kind.SYNC]):
             follows = _follows(wait[synced], lag[synced])
-            likely = other_stage[synced] | (np.median(lag[synced]) <= _PROMPT * np.median(wait[synced]))
+            likely = other_stage[synced] | (
+                np.median(np.minimum(lag, late)[synced]) <= _PROMPT * np.median(wait[synced])
+            )
             waited[synced] |= likely if follows is None else follows
     return waited
 

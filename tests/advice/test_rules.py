@@ -83,10 +83,10 @@ def test_a_long_host_stall_is_named():
         s.span("python_function", "server.py(9): detokenise", now + 1030, now + 2900)
     found = advice(s)["host_stall"]
     assert "server.py(9): detokenise" in found.evidence[1]
-    # Recording the mark and the frame took four times 1.7 us of the stall, and the launch took 1.7 us more.
-    assert found.baseline_step_ns == 3000 * US - 5 * 1_700
+    # Recording the mark and the frame took four times 1.87 us of the stall, and the launch took 1.7 us more.
+    assert found.baseline_step_ns == 3000 * US - 4 * 1_870 - 1_700
     # A tenth of the stall of 1,982 us stays, and the first sync now returns 2 us sooner, as the kernel ends.
-    assert found.predicted_step_ns == found.baseline_step_ns - 2 * US - (1982 * US - 4 * 1_700) * 9 // 10
+    assert found.predicted_step_ns == found.baseline_step_ns - 2 * US - (1982 * US - 4 * 1_870) * 9 // 10
 
 
 def test_a_gemm_far_from_its_roofline():

@@ -34,6 +34,7 @@ def predict(*threads, **changes):
 def chains(profiler):
     """Ten times: a product of 1,000 us, then 30 ops of 5 us with 5 us of Python and a view before each."""
     thread = Thread(profiler)
+    thread.sketch.header["synthetic"] = True  # it has no caches to miss
     for _ in range(10):
         thread.op("mm", 1000, after=5)
         for _ in range(30):
