@@ -43,7 +43,7 @@ ROLES = {
         flashinfer::PODWithKVCacheTensorKernel vllm::cooperative::cooperative_topk_cs2 _gqa_sparse_fwd_kernel
         sglang::flash_c128_online_decode_v2 seg_la_d_kernel chunk_dplr_fwd_kernel_h ConcatMLAQKernel
         sglang::dcp_topk_hip_detail::dcp_local_candidates_kernel _dcp_a2a_unpack_combine_kernel
-        flashinfer::sparse_mla_sm120::dsv4_fp8_splitkv_decode::merge""",
+        flashinfer::sparse_mla_sm120::dsv4_fp8_splitkv_decode::merge deep_gemm::smxx_clean_logits""",
     "kv_write": """
         fusedKimiK3MLAKeyConcatKVCacheInsertKernel _store_fp4_index_k_cache_kernel copy_to_kv_cache_kernel
         _fused_qk_rope_cat_and_cache_mla_kernel""",
@@ -58,7 +58,7 @@ ROLES = {
     "unpermute": "moe_fused_mul_sum_kernel _shuffle_weighted_sum_kernel hybrid_ep::unpermute_kernel",
     "expert_gemm": """
         _down_gemv_kernel e2e_moe_persistent_kernel tgmm_persistent_kernel _fused_moe_lora_one_shot_kernel
-        sglang::marlin_moe_gemv::marlin_gemv""",
+        sglang::marlin_moe_gemv::marlin_gemv __get_group_gemm_starts computeStridesTmaWarpSpecializedKernel""",
     "dense_gemm": "aiter::wvSplitKQ_hf_ aiter::HGEMV_WFPerRow lmhead_mma_kernel internal::gemvx::kernel",
     "activation": """
         sglang::situ_mul_quant_varlen_kernel _act_mul_and_dynamic_mxfp4_quant_kernel
@@ -70,9 +70,11 @@ ROLES = {
     "quantise": """
         deep_ep::extensions::quantize_bf16_to_fp8_kernel dequantize_block_q2_K swizzle_row_scaling_kernel
         flashinfer::gemm::smooth_quantize_detail::smooth_quantize_fast_kernel
-        deep_gemm::pack_fp32_into_ue8m0""",
-    "sampling": "LogitsBitmaskKernel _markov_greedy_combine_kernel OnlineSoftmaxReduceKernel",
-    "indexing": "_post_update_kernel _dcp_local_seq_lens_kernel _engram_lookup_kernel",
+        deep_gemm::pack_fp32_into_ue8m0 fp8_blockscale_gemm::scale_128x128_kernel""",
+    "sampling": "LogitsBitmaskKernel _markov_greedy_combine_kernel OnlineSoftmaxReduceKernel _bias_kernel",
+    "indexing": """
+        _post_update_kernel _dcp_local_seq_lens_kernel _engram_lookup_kernel _gather_block_tables_kernel
+        _combine_sampled_and_draft_tokens_kernel""",
     "elementwise": """
         dpsk::grouped_gemm::cuda::utils::transpose fast_hadamard_transform_kernel mhc_post_tilelang
         flashinfer::trtllm_allreduce::reduce_fusion::lamport_initialize_kernel
