@@ -13,7 +13,7 @@ import numpy as np
 from gpuscope.analysis.arrays import NEVER
 from gpuscope.analysis.clock import Clock
 from gpuscope.analysis.deadlines import Queues
-from gpuscope.trace import Floats, Ints
+from gpuscope.trace import Floats, Ints, Ops
 
 # The stamps of a sound trace are off by a few microseconds.
 TOLERANCE_NS = 20_000
@@ -66,7 +66,7 @@ def find_lead(queues: Queues) -> Clock | None:
     latency, awaited = (ops.start - queues.called)[known], queues.done != NEVER
     early = latency.min() < -TOLERANCE_NS
     late = awaited & (queues.done - waits.end > TOLERANCE_NS)
-    slow = latency.min() > _SLOWEST_LAUNCH_NS
+    slow = latency.min() > _SLOWEST_LAUNCH_NS or _drifts_late(ops, latency)
     if not (early or late.any() or slow):
         return None
 
@@ -94,6 +94,14 @@ def find_lead(queues: Queues) -> Clock | None:
         if line := _steady_latency(launches, float(idle.mean())):
             return Clock(round(line[0]), line[1], origin)
     return None
+
+
+def _drifts_late(ops: Ops, latency: Ints) -> bool:
+    """A clock that drifts may be right at one end of the recording, and late only at the other."""
+    part = len(latency) // _PARTS + 1
+    if max(latency[:part].min(), latency[-part:].min()) <= _SLOWEST_LAUNCH_NS:
+        return False
+    return bool(2 * np.count_nonzero(ops.start[1:] - ops.end[:-1] > _DELAY_NS) > len(ops))
 
 
 def _fit(launches: _Bounds, returns: _Bounds, tolerance: int) -> tuple[float, float] | None:

@@ -64,7 +64,7 @@ def past_the_recording(queues: Queues, rules: Rules) -> Mask:
         kernel = rules.kernel(trace.strings[name])
         if kernel.role == Role.COMMUNICATION or Trait.EXCHANGES in kernel.traits:  # it may truly hang
             found[ops.name == name] = False
-    found &= ops.kind == OpKind.KERNEL
+    found &= ops.kind != OpKind.GRAPH  # it may hold a collective
     return found
 
 

@@ -10,6 +10,7 @@ from dataclasses import dataclass, field, replace
 import numpy as np
 
 from gpuscope.analysis.arrays import FOREVER, NEVER, at, codes, max_by
+from gpuscope.analysis.bursts import in_bursts
 from gpuscope.analysis.clock import Clock
 from gpuscope.analysis.deadlines import EVERY_LANE, Queues, Waits
 from gpuscope.analysis.device_clock import find_lead
@@ -121,14 +122,19 @@ def _judge_the_rest(queues: Queues) -> tuple[Trace, bool]:
         span = int(ops.end.max() - ops.start[0])
         wanders = len(worst) >= _FEWEST_WAITS and worst.sum() > max(_MOST_LATENESS * span, _STRAY_NS)
         if wanders or far.sum() > _MOST_STRAYS * len(ops):
-            return _noted(
-                trace, "impossible_times", f"{message} Step times, verdicts and advice are withheld."
-            ), False
+            return _withheld(trace, message), False
         strays[late[far]] = True
+    if (burst := in_bursts(queues)).mean() > _MOST_STRAYS:
+        message = (
+            f"{count(int(burst.sum()), 'op')} ({percent(burst.mean())}) are stamped in bursts: late, on an "
+            "idle GPU, and far shorter than the same kernels elsewhere."
+        )
+        return _withheld(trace, message), False
+    strays |= burst
     if strays.any():
         message = (
-            f"Set aside {count(int(strays.sum()), 'op')} stamped long before their launch, or long after a "
-            "sync that awaited them. That work is in no total, so go by the median step."
+            f"Set aside {count(int(strays.sum()), 'op')} stamped long before their launch, or long after "
+            "they can have run. That work is in no total, so go by the median step."
         )
         return _noted(_without(trace, strays), "impossible_times", message), True
     return (
@@ -151,6 +157,10 @@ def _without(trace: Trace, gone: Mask) -> Trace:
     messages = trace.messages.take(~gone[trace.messages.op])
     rows = np.cumsum(~gone) - 1
     return replace(trace, ops=trace.ops.take(~gone), messages=replace(messages, op=rows[messages.op]))
+
+
+def _withheld(trace: Trace, message: str) -> Trace:
+    return _noted(trace, "impossible_times", f"{message} Step times, verdicts and advice are withheld.")
 
 
 def _noted(trace: Trace, code: str, message: str, remedy: str = _AGAIN) -> Trace:

@@ -1,7 +1,7 @@
 import pytest
 from distortions import burst, gpu_clock, overrun
 from simulator import MI300X, Loop, serve
-from sketch import ALL_REDUCE, GEMM, NORM, US, Sketch, analyze, health, load_run, queued
+from sketch import ALL_REDUCE, DECODE, GEMM, NORM, US, Sketch, analyze, health, load_run, queued
 
 import gpuscope
 
@@ -59,10 +59,12 @@ def test_correcting_the_clock_keeps_the_device_times():
     assert (device.span_ns, device.busy_ns) == (run.span_ns, run.busy_ns())
 
 
-def test_a_late_clock_shows_without_any_sync():
+@pytest.mark.parametrize(("offset", "drift"), [(700, 0), (0, 0.5), (400, -0.5)])
+def test_a_late_clock_shows_without_any_sync(offset, drift):
     s = Sketch()
-    for turn in range(80):
-        s.kernel(NORM, 50 * turn + 707, 50 * turn + 712, launch=50 * turn)
+    for turn in range(800):
+        start = 50 * turn + 7 + offset + drift * turn
+        s.kernel(NORM, start, start + 5, launch=50 * turn)
     found = analyze(s)
     assert doubts(found) == {"clock_skew"}
     assert (found.critical_path.bound, found.critical_path.cause_ns["unexplained"]) == ("host", 0)
@@ -167,6 +169,32 @@ def test_nothing_is_predicted_or_compared_from_a_burst(tmp_path):
             ask()
     gpuscope.export(bad, tmp_path / "timeline.json")
     assert "timestamps cannot be true" in gpuscope.analyze(bad)._repr_html_()
+
+
+@pytest.mark.parametrize(("shrunk", "step_us"), [(0.02, None), (1, 1_000)])
+def test_a_backlog_that_no_sync_awaits_is_a_burst_only_if_it_runs_too_fast(shrunk, step_us):
+    s = Sketch()
+    for step in range(8):
+        s.mark(DECODE, 1_000 * step, 1_000 * step + 10)
+        graph = s.call("cudaGraphLaunch", 1_000 * step + 1, 1_000 * step + 5)
+        for start in range(1_000 * step + 10, 1_000 * step + 1_000, 100):
+            start, us = (9_000 + (start - 2_000) * shrunk, 90 * shrunk) if step > 1 else (start, 90)
+            s.kernel(GEMM, start, start + us, by=graph)
+    found = analyze(s, window="steps")
+    assert found.to_dict()["phases"][0]["step_ns"] == (step_us and step_us * US)
+    assert bool(doubts(found)) == (step_us is None)
+
+
+def test_a_copy_cannot_outlast_a_recording_that_went_on():
+    s = Sketch()
+    for step, us in enumerate((2, 2, 2, 2_000_000)):
+        start = 1_000 * step
+        s.kernel(GEMM, start + 5, start + 500, launch=start)
+        s.kernel("Memcpy DtoH", start + 501, start + 501 + us, start + 2, category="gpu_memcpy", bytes=64)
+        s.call("cudaEventSynchronize", start + 4, start + 507)
+    found = analyze(s)
+    assert doubts(found) == {"impossible_times"}
+    assert found.devices.busy_ns[0] == 4 * 497 * US
 
 
 def test_one_stray_step_among_many_is_set_aside():
