@@ -67,9 +67,13 @@ def add_loose_passes(ops: Work, calls: HostCalls, steps: Steps, read_backs: Mask
     called = at(calls.start, ops.launch)
     gap = np.searchsorted(steps.start, called[anchors[own]], "right")
     held = np.bincount(gap, minlength=len(steps) + 1)
-    drafting = (held % whole != 0) & _speculates(steps, held[1:] % whole != 0)
-    drafting[0] = False
     count = np.arange(len(own)) - np.searchsorted(gap, gap) - np.where(gap == 0, held[0] % whole, 0)
+    places = ops.order[anchors]
+    sampled = sampled_after(ops, places)
+    # Drafts may add up to the target's layers by chance, but they sample sooner.
+    short = (held % whole != 0) | marked(gap[sampled[own] & ((count + 1) % whole != 0)], len(held))
+    drafting = short & _speculates(steps, short[1:])
+    drafting[0] = False
     number = np.where(drafting[gap], 0, count // whole)
     kept = drafting[gap] | ((count >= 0) & (number < held[gap] // whole))
     if not kept.any():
@@ -78,7 +82,6 @@ def add_loose_passes(ops: Work, calls: HostCalls, steps: Steps, read_backs: Mask
     opens = run_starts(gap, number[kept])
     first, last, gap = own[opens], own[np.append(opens[1:], True)], gap[opens]
 
-    places = ops.order[anchors]
     cuts = _cuts(ops, calls, at(places, first - 1), places[first], read_backs)
     cuts = np.where(first == 0, ops.order[loose].min(), np.where(cuts == MISSING, places[first], cuts))
     start = np.maximum(called[ops.in_order[cuts]], at(steps.end, gap - 1, 0))
@@ -86,7 +89,7 @@ def add_loose_passes(ops: Work, calls: HostCalls, steps: Steps, read_backs: Mask
 
     # A dummy batch is run for the peers' sake, and yields no token.
     talks = Intervals(start, end).holding(called[loose & ops.plays(Role.COMMUNICATION)])
-    dummy = marked(talks, len(start)) & ~sampled_after(ops, places)[last]
+    dummy = marked(talks, len(start)) & ~sampled[last]
     choices = [PHASES.index(Phase.DRAFT), PHASES.index(Phase.IDLE)]
     phase = np.select([drafting[gap], dummy], choices, PHASES.index(Phase.UNKNOWN))
     found = Steps.of(len(start), start=start, end=end, rank=steps.rank[0], phase=phase, inferred=1)

@@ -28,6 +28,7 @@ IDLE_LOOP = r"^scheduler\.idle$|sglang/.*: (on_idle|self_check_during_idle|maybe
 _AWAITS_REQUESTS = r"vllm/.*: _process_input_queue$|(^|: )_fetch_new_requests$"
 _SERVES_REQUESTS = (
     r"process_batch_result|\brun_batch$|update_from_output$|\b_update_requests$|\b_?schedule$|^schedule: "
+    r"|get_next_batch_to_run$|get_new_batch_prefill$|process_input_requests$"
 )
 # vLLM runs a batch of nothing to let finished requests go, but also while a pipeline has them all.
 _EMPTY_BATCH = r"^execute_(0_)?context_0\(.*_generation_0\("

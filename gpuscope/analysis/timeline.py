@@ -154,10 +154,13 @@ class Steps(Table):
     def paced(self, rows: Ints) -> Ints:
         """Of these steps, those that set a step time.
 
-        One that no step follows lacks its gap, so it is left out where it would lower the median.
+        One that no step follows lacks its gap, so it is left out where it would lower the median. Of
+        three it is kept, or else a single outlier would set the median.
         """
         ns, followed = self.end[rows] - self.start[rows], self.next_op[rows] != MISSING
-        return rows[followed | (ns >= np.median(ns[followed]))] if 2 * followed.sum() >= len(rows) else rows
+        if len(rows) == 3 or 2 * followed.sum() < len(rows):
+            return rows
+        return rows[followed | (ns >= np.median(ns[followed]))]
 
 
 @dataclass(frozen=True, eq=False)

@@ -68,9 +68,10 @@ def test_a_pipelines_empty_batches_are_no_sign_of_idleness():
     assert times(s) == ([10, 10, 1], [0, 0, 0])
 
 
-def test_a_worker_that_only_prefills_is_idle_unless_its_scheduler_is_seen_at_work():
+@pytest.mark.parametrize("work", ["process_batch_result", "get_next_batch_to_run"])
+def test_a_worker_that_only_prefills_is_idle_unless_its_scheduler_is_seen_at_work(work):
     s = steps_at((EXTEND, 0), (EXTEND, 20), (EXTEND, 40))
-    s.mark("scheduler.process_batch_result", 1_100, 19_900)
+    s.mark(f"scheduler.{work}", 1_100, 19_900)
     assert times(s) == ([20, 1, 1], [0, 19, 0])
 
 
@@ -97,6 +98,11 @@ def test_a_last_step_without_its_gap_does_not_lower_the_median():
     result = analyze(steps_at((DECODE, 0), (DECODE, 6)), window="steps")
     assert result.phases[["steps", "step_ns"]].values.tolist() == [[2, 6_000 * US]]
     assert result.batches.step_ns.tolist() == [6_000 * US]
+
+
+def test_one_long_step_of_three_does_not_set_the_median():
+    result = analyze(steps_at((DECODE, 0), (DECODE, 900), (DECODE, 906)), window="steps")
+    assert result.phases.step_ns.tolist() == [6_000 * US]
 
 
 def test_a_replay_keeps_the_gaps_and_leaves_the_pauses_out():

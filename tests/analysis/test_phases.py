@@ -138,6 +138,13 @@ def test_vllm_drafts_after_its_mark(scope):
     assert steps.duration_ns[:2].tolist() == [43 * 24 * US, 26 * 24 * US]
 
 
+def test_drafts_that_add_up_to_the_targets_layers_are_still_drafts():
+    s = Passes()
+    for _ in range(3):
+        s.run(LAYER * 4, "execute_context_0(0)_generation_8(40)").run(HEAD).run((LAYER + HEAD) * 4)
+    assert phases(s) == ["verify", "draft"] * 3
+
+
 @pytest.mark.parametrize("suffix", ["", " sample"])
 def test_tensorrt_llm_samples_in_a_second_scope(suffix):
     s = Passes()

@@ -38,6 +38,14 @@ def test_a_pause_with_no_requests_is_in_no_step(record, random_loop):
     assert run.phases["prefill"]["step_ns"] == pytest.approx(run.served.phase_ns("prefill"), rel=0.05)
 
 
+@pytest.mark.kinds("pauses")
+def test_a_pause_is_reported_as_idle(record, random_loop):
+    run = record(random_loop)
+    idle = run.analysis["idle"]
+    assert idle["pauses"] == random_loop.waves - 1, random_loop
+    assert idle["ns"] == pytest.approx(run.served.idle_ns(), rel=0.03), random_loop
+
+
 @pytest.mark.kinds("dummy_batches")
 def test_dummy_batches_count_as_device_work(record, random_loop):
     run = record(random_loop)
