@@ -7,10 +7,9 @@ import numpy as np
 
 from gpuscope.advice.case import Case, Proposal
 from gpuscope.analysis.arrays import at, marked, max_by, median
-from gpuscope.analysis.imbalance import load_of
+from gpuscope.analysis.imbalance import SEQUENCE_WORK, load_of
 from gpuscope.analysis.timeline import Phase
 from gpuscope.replay.edits.balance import balance_sequences
-from gpuscope.rules import Role
 from gpuscope.trace import MISSING
 from gpuscope.units import count, numbers
 
@@ -37,8 +36,8 @@ def propose(case: Case) -> Iterator[Proposal]:
     held = f", while a busy rank held {count(median(busy), 'request')}" if (busy > 0).all() else ""
     evidence = [f"{count(int(dummies.sum()), 'dummy batch', 'dummy batches')} ran on {ranks}{held}."]
 
-    # Where idle ranks cause most of the uneven attention, long prompts do not.
-    load = load_of(case.window, case.turn, Role.ATTENTION)
+    # Where idle ranks cause most of the uneven work, long prompts do not. A dummy may skip attention.
+    load = load_of(case.window, case.turn, *SEQUENCE_WORK)
     excess = load.most_ns - load.mean_ns
     explains = 2 * excess[marked(turn[idle], size)].sum() >= excess.sum()
     yield Proposal(

@@ -13,7 +13,7 @@ from gpuscope.analysis.frames import frame
 from gpuscope.analysis.matching import Matching
 from gpuscope.analysis.teams import hand_overs
 from gpuscope.analysis.timeline import ROLES, Timeline
-from gpuscope.rules import Role, Rules, Trait
+from gpuscope.rules import Rules, Trait
 from gpuscope.trace import MISSING, Finding, Floats, Ints, Mask
 from gpuscope.units import percent
 
@@ -67,7 +67,7 @@ def check_fused_kernels(timeline: Timeline, matching: Matching) -> Iterator[Find
 
 def summarise_collectives(timeline: Timeline, matching: Matching, held: Mask, rules: Rules) -> Collectives:
     ops = timeline.ops
-    rows = np.flatnonzero(held & (ops.plays(Role.COMMUNICATION) | ops.has(Trait.EXCHANGES)))
+    rows = np.flatnonzero(held & ops.communicates)
     waits = peer_waits(timeline, matching)
     one_off = _one_offs(timeline, matching, waits)
     wait_ns: dict[int, int | None] = dict.fromkeys(timeline.processes)

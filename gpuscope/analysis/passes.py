@@ -88,7 +88,7 @@ def add_loose_passes(ops: Work, calls: HostCalls, steps: Steps, read_backs: Mask
     end = np.minimum(calls.end[ops.launch[anchors[last]]], at(steps.start, gap, FOREVER))
 
     # A dummy batch is run for the peers' sake, and yields no token.
-    talks = Intervals(start, end).holding(called[loose & ops.plays(Role.COMMUNICATION)])
+    talks = Intervals(start, end).holding(called[loose & ops.communicates])
     dummy = marked(talks, len(start)) & ~sampled[last]
     choices = [PHASES.index(Phase.DRAFT), PHASES.index(Phase.IDLE)]
     phase = np.select([drafting[gap], dummy], choices, PHASES.index(Phase.UNKNOWN))

@@ -48,7 +48,7 @@ def infer_phases(strings: list[str], ops: Work, steps: Steps, engine: str) -> St
     # Among passes that yield tokens, one that only meets its peers is a dummy batch, or else is cut off.
     silent = single & unmarked & ~drafts & ~marked(owner[sampled], len(steps)) & (sampled.sum() > 1)
     silent[-1] &= len(steps) > 1 and silent[-2]
-    dummies = silent & marked(ops.step[ops.plays(Role.COMMUNICATION)], len(steps))
+    dummies = silent & marked(ops.step[ops.communicates], len(steps))
     if not len(rows := np.flatnonzero(single & ~drafts & ~dummies)):
         return steps
     phase = np.where(dummies, PHASES.index(Phase.IDLE), steps.phase).astype(np.int8)
@@ -76,19 +76,26 @@ def tell_drafts(ops: Work, steps: Steps) -> Steps:
 
 def tell_idle_ranks(parts: Sequence[Timeline]) -> Sequence[Timeline]:
     """A rank that meets its peers layer by layer, with none of their marks and no sampling, runs dummies."""
-    if not any(_has_marks(part) and not part.steps.of_phase(Phase.UNKNOWN).all() for part in parts):
+    serving = [part for part in parts if not part.steps.of_phase(Phase.UNKNOWN).all()]
+    by_marks = any(map(_has_marks, serving))
+    if not by_marks and not any(part.ops.plays(Role.SAMPLING).any() for part in serving):
         return parts
-    return [_as_idle(part) if _runs_dummies(part) else part for part in parts]
+    return [_as_idle(part) if _runs_dummies(part, by_marks) else part for part in parts]
 
 
 def _has_marks(part: Timeline) -> bool:
     return bool((part.steps.mark != MISSING).any())
 
 
-def _runs_dummies(part: Timeline) -> bool:
+def _runs_dummies(part: Timeline, by_marks: bool) -> bool:
     if not len(part.steps) or _has_marks(part) or part.ops.plays(Role.SAMPLING).any():
         return False
-    return bool((part.ops.plays(Role.COMMUNICATION) & (part.ops.layer > 0)).sum() >= len(part.steps))
+    meets = part.ops.communicates
+    if not by_marks:  # a pipeline's early stages do not sample either, nor need tensor-parallel workers
+        if part.moves("send_recv", "generic").any():
+            return False
+        meets = part.moves("dispatch") | (meets & part.ops.plays(Role.EXPERT_GEMM))
+    return bool((meets & (part.ops.layer > 0)).sum() >= len(part.steps))
 
 
 def _as_idle(part: Timeline) -> Timeline:

@@ -98,6 +98,11 @@ class Work(Ops):
         mask: Mask = self.traits & int(trait) != 0
         return mask
 
+    @property
+    def communicates(self) -> Mask:
+        """By itself, or inside a kernel that also computes."""
+        return self.plays(Role.COMMUNICATION) | self.has(Trait.EXCHANGES)
+
 
 @dataclass(frozen=True, eq=False)
 class HostCalls(Calls):

@@ -181,6 +181,19 @@ def test_a_dummy_batch_may_skip_attention():
     assert phases(s) == ["decode", "idle", "idle", "decode"]
 
 
+@pytest.mark.parametrize("mark", [DECODE, None])
+@pytest.mark.parametrize("exchange", [DISPATCH, "deep_gemm::sm100_fp8_fp4_mega_moe_impl"])
+@pytest.mark.parametrize("served", [0, 3])
+def test_dummy_batches_show_without_marks_and_through_fused_exchanges(mark, exchange, served):
+    layers = [*CACHED[:8], exchange, *CACHED[8:]] * 3
+    ranks = Passes(0, 2), Passes(1, 2)
+    for step in range(6):
+        ranks[0].run(layers + HEAD, mark)
+        ranks[1].run(*((layers + HEAD, mark) if step < served else ([*layers, NORM, NORM, ADD],)))
+    steps = load(*ranks).steps
+    assert steps[steps["rank"] == 1].phase.tolist() == ["decode"] * served + ["idle"] * (6 - served)
+
+
 def test_idle_ranks_need_requests_and_no_cap_on_prompts():
     found = advice(serve(replace(DUMMIES, dummy=range(8), requests=96)))
     assert "rebalance_sequences" not in found

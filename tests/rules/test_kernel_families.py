@@ -58,7 +58,8 @@ ROLES = {
     "unpermute": "moe_fused_mul_sum_kernel _shuffle_weighted_sum_kernel hybrid_ep::unpermute_kernel",
     "expert_gemm": """
         _down_gemv_kernel e2e_moe_persistent_kernel tgmm_persistent_kernel _fused_moe_lora_one_shot_kernel
-        sglang::marlin_moe_gemv::marlin_gemv __get_group_gemm_starts computeStridesTmaWarpSpecializedKernel""",
+        sglang::marlin_moe_gemv::marlin_gemv __get_group_gemm_starts
+        computeStridesTmaWarpSpecializedKernel""",
     "dense_gemm": "aiter::wvSplitKQ_hf_ aiter::HGEMV_WFPerRow lmhead_mma_kernel internal::gemvx::kernel",
     "activation": """
         sglang::situ_mul_quant_varlen_kernel _act_mul_and_dynamic_mxfp4_quant_kernel
