@@ -10,6 +10,8 @@ _PEERS = {"overlap", "link", "rebalance_experts", "rebalance_sequences"}
 
 def withheld(model: Model, kind: str) -> bool:
     """Where nothing repeats, host time may be start-up, which no change to a step would save."""
+    if kind in ("host_stall", "sync") and model.doubts("missing_stages"):
+        return True
     return (kind in ON_HOST and not len(model.timeline.steps)) or model.doubts("most_kernels_missing")
 
 

@@ -1,5 +1,6 @@
 """Pipeline stages, and the share of a step for which each has nothing to run."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 import numpy as np
@@ -10,10 +11,10 @@ from gpuscope.analysis.frames import frame
 from gpuscope.analysis.intervals import Intervals
 from gpuscope.analysis.matching import Matching
 from gpuscope.analysis.teams import find_teams, hand_overs
-from gpuscope.analysis.timeline import PHASES, Phase
+from gpuscope.analysis.timeline import PHASES, Phase, Timeline
 from gpuscope.analysis.window import Window
 from gpuscope.rules import Role
-from gpuscope.trace import MISSING
+from gpuscope.trace import MISSING, Finding
 
 _OF_STEPS = 0.75  # a stage hands over in nearly every step, unlike a worker that takes over a KV cache
 
@@ -26,6 +27,23 @@ class Pipeline:
     stages: pd.DataFrame  # ranks, step_ns, busy_ns, bubble_share
     batches_in_flight: float | None  # stages at work at once, on average
     most_speedup: float | None  # in throughput, with enough such batches to keep the slowest stage busy
+
+
+def check_stages(timeline: Timeline) -> Iterator[Finding]:
+    """An early stage's host waits for the last stage's tokens, and that wait leaves no record."""
+    ops, steps = timeline.ops, timeline.steps
+    all_in_view = len(timeline.processes) == timeline.world_size > 1
+    decodes = steps.of_phase(Phase.DECODE, Phase.VERIFY)
+    if all_in_view or not decodes.any() or not (sends := timeline.moves("send_recv")).any():
+        return
+    passes_on = marked(ops.step[sends & hand_overs(timeline)], len(steps))
+    if passes_on[decodes].mean() >= _OF_STEPS and not ops.plays(Role.SAMPLING).any():
+        yield Finding(
+            "missing_stages",
+            "The pipeline's last stage is out of view, so waiting for its tokens looks like host work. There "
+            "is no verdict on the host, and no advice on stalls or syncs.",
+            "Pass the folder that holds every stage's trace.",
+        )
 
 
 def find_pipeline(window: Window, matching: Matching) -> Pipeline | None:

@@ -18,6 +18,7 @@ _BLIND = {
     "unexplained_time": "too much of the time is unexplained",
     "most_kernels_missing": "most kernels are missing",
     "path_disagrees": "the critical path cannot be trusted",
+    "missing_stages": "the pipeline's last stage is out of view",
     "no_steps": "without steps, start-up cannot be told from steady work",
     "several_gpus": "waits between one process's GPUs cannot be seen",
     "whole_graph_records": "the kernels inside the graphs were not recorded",

@@ -10,6 +10,7 @@ from gpuscope.analysis.collectives import check_fused_kernels
 from gpuscope.analysis.cpu import cpu_lanes
 from gpuscope.analysis.health import check_job
 from gpuscope.analysis.matching import Matching, match_collectives
+from gpuscope.analysis.pipeline import check_stages
 from gpuscope.analysis.stamps import Stamps, mend_stamps
 from gpuscope.analysis.timeline import Timeline
 from gpuscope.replay.dependencies import Dependencies, find_dependencies
@@ -75,5 +76,6 @@ def model_job(
     timeline = shift_clocks(timeline, matching)
     graph = assemble([rank.dependencies for rank in ranks], timeline, matching)
     found = (*findings, *check_job(timeline, matching.clusters), *check_fused_kernels(timeline, matching))
+    found += tuple(check_stages(timeline))
     stamps = dict(zip(timeline.processes, (rank.stamps for rank in ranks), strict=True))
     return Model(timeline, matching, graph, rules, found, side or SideTables(), stamps)

@@ -57,9 +57,9 @@ class StepPaths:
     def pace(self, phase: Phase | None = None) -> Pace:
         model, steps = self.predictor.model, len(self._rows(phase))
         summary = summarise_path(model.timeline, self.typical(phase), replayed=model.graph)
-        if model.doubts("most_kernels_missing"):
-            return Pace(replace(summary, bound=None), steps)
         on_host = summary.bound in _ON_HOST
+        if model.doubts("most_kernels_missing") or (on_host and model.doubts("missing_stages")):
+            return Pace(replace(summary, bound=None), steps)
         if on_host and (busy := self._busy(phase)) >= _BUSY:
             return Pace(replace(summary, bound=None), steps, contradicted=busy)
         if not (summary.bound and self.predictor.profiler_matters):

@@ -221,5 +221,13 @@ def test_one_batch_leaves_bubbles_that_more_would_fill(ranks):
     assert "More batches in flight" in " ".join(repr(result).split())
 
 
+def test_a_first_stage_alone_does_not_blame_its_host_for_the_others(tmp_path):
+    paths = serve(Loop(layers=4, steps=8, stages=3, gpu=3)).write(tmp_path)
+    first, last = (gpuscope.analyze(gpuscope.load(paths[rank], cache=False)) for rank in (0, 2))
+    assert first.phases.bound.isna().all() and "missing_stages" in first.health.code.tolist()
+    assert not {each.kind for each in first.recommendations} & {"host_stall", "sync"}
+    assert "missing_stages" not in last.health.code.tolist()
+
+
 def test_ranks_of_one_stage_are_no_pipeline():
     assert gpuscope.analyze(load_run(serve(Loop(layers=3, steps=3, ranks=2)))).to_dict()["pipeline"] is None
