@@ -1,6 +1,7 @@
 """The measured change between two recordings."""
 
 import math
+import warnings
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 from functools import cache, partial
@@ -48,10 +49,10 @@ class Comparison:
     _changes: tuple[PhaseChange, ...] = ()
 
     def slower_by(self, share: float) -> list[str]:
-        """The phases that `--fail-over` would fail. Raises InputError where it could not tell."""
+        """The phases for which `--fail-over` would not pass. It warns if that is since it cannot tell."""
         gate = self._gate(share)
         if gate.outcome is Outcome.UNKNOWN:
-            raise InputError("gpuscope.diff", f"it cannot tell, as {gate.reason}", gate.remedy or "")
+            warnings.warn(f"gpuscope.diff cannot tell, as {gate.reason}. {gate.remedy}", stacklevel=2)
         return gate.phases
 
     def _gate(self, share: float) -> Gate:
@@ -84,6 +85,7 @@ class _Side:
     causes: pd.DataFrame
     roles: pd.DataFrame
     kernels: pd.DataFrame
+    steps: int = field(default=1, kw_only=True)  # with those that set no step time, and so have no row
     marked_steps: int = field(default=0, kw_only=True)  # within the one row of a whole trace
 
 
@@ -177,7 +179,7 @@ def _caveats(recordings: tuple[Recording, Recording], changes: tuple[PhaseChange
 
 
 def _judged(phase: str, old: _Side | None, new: _Side | None) -> PhaseChange:
-    steps = len(old.step) if old else 0, len(new.step) if new else 0
+    steps = old.steps if old else 0, new.steps if new else 0
     times = _times(old, new) if old and new else None
     return PhaseChange(phase, steps, Slowdown.of(*times) if times else None)
 
@@ -207,7 +209,7 @@ def _phase(change: PhaseChange, old: _Side | None, new: _Side | None) -> dict[st
     for name, side in (("before", old), ("after", new)):
         if side:
             step_ns = median(side.step["step"].to_numpy()) or None
-            record |= {f"{name}_steps": len(side.step), f"{name}_tokens": side.tokens, f"{name}_ns": step_ns}
+            record |= {f"{name}_steps": side.steps, f"{name}_tokens": side.tokens, f"{name}_ns": step_ns}
     if not (old and new and change.slowdown and (times := _times(old, new))):
         return record
     record |= _changes(old.step, new.step)[0] | {"noise_ns": None}
@@ -266,13 +268,14 @@ def _sides(recording: Recording, window: str) -> dict[str, _Side]:
         return {"all": replace(side, roles=roles, kernels=kernels, marked_steps=marked)}
     sides, paths = {}, cache(partial(critical_path, graph, graph.recorded))
     for phase, own in chosen.by_phase.items():
-        mine = steps.take(own.steps[own.phases[phase]])
+        mine = steps.take(own.steps[own.paced[phase]])
         period = np.where(own.in_phase(phase), own.period, MISSING)
         side = _side(own.timeline, paths(own), Intervals(mine.start, mine.end), period)
         sides[str(phase)] = _Side(
             median(mine.tokens.clip(0)) or None,
             *(table.set_axis(mine.tokens[table.index]) for table in (side.step, side.causes)),
             *(table.set_axis(steps.tokens[table.index]) for table in (side.roles, side.kernels)),
+            steps=len(own.phases[phase]),
         )
     return sides
 

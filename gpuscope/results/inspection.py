@@ -80,7 +80,7 @@ class Inspector:
         if not windows:
             return None
         chosen = Phase(phase) if phase else next(iter(windows))
-        rows = windows[chosen].steps[windows[chosen].phases[chosen]]
+        rows = windows[chosen].steps[windows[chosen].paced[chosen]]
         return int(rows[np.argsort((steps.end - steps.start)[rows], kind="stable")[len(rows) // 2]])
 
     def mean_step_ns(self, phase: str | None) -> float:

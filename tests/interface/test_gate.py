@@ -4,7 +4,8 @@ import json
 
 import numpy as np
 import pytest
-from sketch import GEMM, Sketch, load
+from simulator import Loop, serve
+from sketch import GEMM, Sketch, load, load_run
 
 import gpuscope
 from gpuscope.analysis.slowdown import Slowdown, StepTimes
@@ -41,7 +42,7 @@ STEADY, NOISY = decode([100] * 12), decode([100, 140, 80, 150, 95, 70])
         (decode([100]), decode([110]), 1, "10% slower"),
         (STEADY, decode([100, 130]), 1, "15% slower"),
         (STEADY, decode([104] * 12), 0, "4.0% slower"),
-        (STEADY, decode([50, 90, 60, 80, 55]), 0, "1.67x as fast"),
+        (STEADY, decode([50, 90, 60, 55, 80]), 0, "1.67x as fast"),
         (STEADY, decode([100] * 6 + [900] + [100] * 5), 0, "stalled once"),
         (NOISY, decode([108, 150, 75, 145, 104, 90]), 0, "no change beyond the noise"),
         (decode([100, 130] * 5 + [100]), decode([130, 100] * 5 + [130]), 0, "no change beyond the noise"),
@@ -69,14 +70,22 @@ def test_steps_without_time_do_not_pass(command, tmp_path):
     found = command("diff", *sides, "--fail-over", "5%", "--json")
     result = json.loads(found.out)
     assert (found.code, result["gate"]["outcome"], result["phases"][0]["after_ns"]) == (2, "unknown", None)
-    with pytest.raises(gpuscope.InputError, match="has no time"):
-        gpuscope.diff(*sides).slower_by(0.05)
+    with pytest.warns(UserWarning, match="has no time"):
+        assert gpuscope.diff(*sides).slower_by(0.05) == ["decode"]
 
 
 def test_a_whole_trace_of_fewer_steps_is_not_taken_for_as_quick():
     found = gpuscope.diff(load(served(STEADY)), load(served(decode([200] * 6))), window="all")
-    with pytest.raises(gpuscope.InputError, match="different numbers of steps"):
-        found.slower_by(0.05)
+    with pytest.warns(UserWarning, match="different numbers of steps"):
+        assert found.slower_by(0.05) == ["all"]
+
+
+@pytest.mark.parametrize("steps", [2, 3, 4])
+def test_the_last_step_which_lacks_its_gap_hides_no_slow_scheduler(steps):
+    sides = [load_run(serve(Loop(steps=steps, schedule_ns=ns))) for ns in (150_000, 5_150_000)]
+    (found,) = gpuscope.diff(*sides).phases.itertuples()
+    assert [found.before_ns, found.after_ns] == [gpuscope.analyze(s).phases["step_ns"][0] for s in sides]
+    assert (found.after_steps, found.change_ns) == (steps, pytest.approx(5e6, rel=0.03))
 
 
 def test_a_finding_about_the_pair_is_shown_everywhere():
