@@ -59,9 +59,10 @@ def plan(
 ) -> None:
     """Rank the ways to lay out prefill and decode, by goodput under latency limits."""
     from gpuscope.results.planning import plan
+    from gpuscope.results.planning_inputs import read_phases
 
     result = plan(
-        read(paths, rules, no_cache, None) if paths else None,
+        read_phases(lambda each: read(each, rules, no_cache, None), paths) if paths else None,
         benchmarks=benchmarks or (),
         config=config,
         gpu=gpu,

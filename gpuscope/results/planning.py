@@ -92,7 +92,7 @@ def plan(
     if arrivals and (input_tokens or output_tokens):
         raise InputError("--arrivals", "a log has its own lengths", "Leave out the token counts.")
 
-    recording = None if source is None else recorded(source)
+    recording = None if source is None else inputs.read_phases(recorded, source)
     ruleset = recording._model.rules if recording and not rules else load_rules(rules)  # type: ignore[arg-type]
     architecture = read_config(config) if config else None
     device = inputs.named_gpu(ruleset, gpu) if gpu else None

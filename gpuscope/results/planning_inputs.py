@@ -1,7 +1,7 @@
 """From what the user gave to a calibrated setup: a trace, else benchmarks, else a roofline."""
 
 import json
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from os import PathLike
@@ -11,8 +11,10 @@ from weakref import WeakKeyDictionary
 import numpy as np
 import pandas as pd
 
+from gpuscope.analysis.timeline import Phase
 from gpuscope.errors import InputError
 from gpuscope.readers.benchmarks import read_benchmarks
+from gpuscope.readers.captures import SeveralCapturesError
 from gpuscope.rules import Gpu, Rules
 from gpuscope.serving.architecture import Architecture, from_shape
 from gpuscope.serving.calibration import DRAWS, Calibration
@@ -52,6 +54,26 @@ class Evidence:
 
 
 _FITTED: "WeakKeyDictionary[Recording, Evidence]" = WeakKeyDictionary()
+
+
+def read_phases(read: Callable[[Any], "Recording"], source: Any) -> "Recording":
+    """One recording, or one of prefill and one of decode. Those are no job, but their steps fit together."""
+    try:
+        return read(source)
+    except SeveralCapturesError as error:
+        if len(error.captures) > 2:
+            raise
+        first, second = map(read, error.captures.values())
+        if any(first.environment.get(key) != second.environment.get(key) for key in ("ranks", "gpu")):
+            raise
+        for decodes, prefills in ((first, second), (second, first)):
+            if _main_phase(decodes) is Phase.DECODE and _main_phase(prefills) in (Phase.PREFILL, Phase.MIXED):
+                return replace(decodes, _prefills=prefills)
+        raise
+
+
+def _main_phase(recording: "Recording") -> Phase | None:
+    return next(iter(recording._predictor("steps").window.phases), None)
 
 
 def from_recording(recording: "Recording", architecture: Architecture | None, gpu: Gpu | None) -> Evidence:
@@ -152,7 +174,12 @@ def _fit_recording(recording: "Recording") -> Evidence:
     found = steps_to_fit(model, recording._predictor("steps").window)
     if not any(steps.decodes.any() for steps in found):
         raise InputError(recording.source, "has no decode step with a batch size", _HOW_TO_RECORD)
+    if other := recording._prefills:
+        found += steps_to_fit(other._model, other._predictor("steps").window)
     fitted = fit_trace(found)
+    if other:
+        note = "Prefill and decode were recorded separately, and are taken to be of one deployment."
+        fitted = replace(fitted, notes=(note, *fitted.notes))
     chunk = max((steps.lane[steps.chunked].max() for steps in found if steps.chunked.any()), default=0)
     gpu = model.rules.gpu(recording.environment.get("gpu"))
     evidence = Evidence(fitted, gpu=gpu, chunk=int(np.nan_to_num(chunk)))

@@ -26,6 +26,7 @@ class Recording:
     _notes: dict[str, str] = field(default_factory=dict)  # from the run folder's run.json
     _inputs: tuple[Path, ...] = ()  # the traces and rule files, which no output may replace
     _folder: Path | None = None  # the run folder
+    _prefills: "Recording | None" = None  # for the planner: the same server's, recorded apart
 
     def __repr__(self) -> str:
         return (
