@@ -66,7 +66,7 @@ def summary(
     """With `only`, the tables are for that phase alone."""
     phases = comparison.phases.to_dict("records")
     lines = (el("h1", verdict(phase).replace("->", "\N{RIGHTWARDS ARROW}")) for phase in phases)
-    note = el("p.note", tags(comparison.synthetic, comparison.on_cpu), "Figures are medians over the steps.")
+    note = el("p.note", tags(comparison.synthetic, comparison.on_cpu), "Medians over the steps, as recorded.")
     yield el(".heading", el("div", lines, note), switch)
     shared = [phase for phase in phases if pd.notna(phase["change_ns"])]
     for phase in [each for each in shared if each["phase"] == only] or shared:

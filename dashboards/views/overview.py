@@ -11,9 +11,9 @@ from gpuscope.dashboards.blocks import Chart, Content, Element, el
 from gpuscope.dashboards.figures import axis, chart, counting_axis, hover, time_unit
 from gpuscope.dashboards.parts import absent, bars, card, columns, facts, ribbon, stack, tags, tile, tiles
 from gpuscope.dashboards.tables import download
-from gpuscope.dashboards.views import gauges
+from gpuscope.dashboards.views import gaps, gauges
 from gpuscope.dashboards.views.context import Context, Scope
-from gpuscope.render.analysis import subject, verdict
+from gpuscope.render.analysis import pace, step_time, subject
 from gpuscope.render.terminal import shorten
 from gpuscope.units import count, duration, numbers, percent, step_name
 
@@ -33,47 +33,59 @@ def summary(context: Context, scopes: list[Scope], steps: Element | None = None)
     """Apart from `steps`, it needs no script."""
     analysis = context.analysis
     left: list[Content] = [_path(context, scope) for scope in scopes]
-    right: list[Content] = [_advice(context), health(analysis.health, len(analysis.recording.ranks))]
+    right: list[Content] = [
+        gaps.pipeline(context),
+        _advice(context),
+        gaps.outliers(context),
+        health(analysis.health[analysis.health["code"] != "outlier_steps"], len(analysis.recording.ranks)),
+    ]
     (left if len(analysis.recommendations) > len(scopes) else right).append(steps)  # the shorter column
     yield _verdict(context, scopes)
     yield _tiles(context, scopes[0])
     yield columns(stack(left), stack(right))
 
 
-def _step_ns(context: Context, scope: Scope) -> int:
-    phases = context.analysis.phases
-    if scope.phase is None:
-        return scope.part.critical_path.length_ns
-    return int(phases["step_ns"][phases["phase"] == scope.phase].iloc[0])
+def _time_tiles(context: Context, scope: Scope) -> tuple[Element, Element]:
+    for row in context.analysis.phases.to_dict("records"):
+        if row["phase"] == scope.phase:
+            low, high = (duration(row[f"unprofiled_{end}_ns"]) for end in ("low", "high"))
+            median = f"Median {step_name(row['phase'])}"
+            return (
+                tile(median, duration(row["step_ns"]), f"of {count(scope.steps, 'step')}, as recorded"),
+                tile("Without the profiler", duration(row["unprofiled_ns"]), f"estimated: {low} to {high}"),
+            )
+    return (
+        tile("Window", duration(scope.part.critical_path.length_ns), "first op to last, as recorded"),
+        tile("Without the profiler", duration(scope.part.unprofiled_path.length_ns), "estimated"),
+    )
 
 
 def _verdict(context: Context, scopes: list[Scope]) -> Element:
-    recording = context.analysis.recording
-    lines = (verdict(context.analysis, scope.phase) for scope in scopes)
-    about = el("p.note", tags(recording.synthetic, recording.on_cpu), subject(context.analysis))
-    return el(".heading", el("div", (el("h1", line) for line in lines), about), context.phase_switch())
+    analysis, recording = context.analysis, context.analysis.recording
+    lines = (
+        (el("h1", pace(analysis, scope.phase, scope.name)), el("p", step_time(analysis, scope.phase)))
+        for scope in scopes
+    )
+    about = el("p.note", tags(recording.synthetic, recording.on_cpu), subject(analysis))
+    return el(".heading", el("div", lines, about), context.phase_switch())
 
 
 def _tiles(context: Context, scope: Scope) -> Element:
-    analysis, devices, step_ns = context.analysis, scope.part.devices, _step_ns(context, scope)
-    mean_ns, each = max(context.inspector.mean_step_ns(scope.phase), 1), scope.rank_steps
-    busy, exposed = (devices[key].sum(min_count=1) / each for key in ("busy_ns", "exposed_comm_ns"))
+    analysis, use = context.analysis, context.inspector.usual_use(scope.phase)
+    busy, exposed = use["busy_ns"], use["exposed_comm_ns"]
     best = next(iter(analysis.recommendations), None)
     return tiles(
-        tile(
-            f"Median {step_name(scope.phase)}" if scope.phase else "Window",
-            duration(step_ns),
-            f"of {count(scope.steps, 'step')}" if scope.phase else "first op to last",
-        ),
+        _time_tiles(context, scope),
         tile(
             "CPU lanes busy" if analysis.recording.on_cpu else "GPU busy",
-            percent(min(busy / mean_ns, 1)),
-            f"{duration(busy)} on a rank",
+            percent(min(busy / max(use["span_ns"], 1), 1)),
+            f"{duration(busy)} on a rank, as recorded",
         ),
+        gaps.idle(context),
         tile(
             "Exposed communication",
             duration(exposed),
-            f"of {duration(devices['comm_ns'].sum() / each)} on a rank",
+            f"of {duration(use['comm_ns'])} on a rank, as recorded",
         )
         if pd.notna(exposed) and len(scope.part.overlap)
         else None,
@@ -147,7 +159,7 @@ def _advice(context: Context) -> Element:
     return card(
         "What to change",
         items,
-        note="Predicted by replaying the trace with the change made.",
+        note="Predicted by replaying the trace with the change made, and without the profiler.",
         tools=download(analysis.advice, "recommendations") if analysis.recommendations else None,
     )
 
@@ -199,7 +211,10 @@ def health(findings: pd.DataFrame, ranks: int) -> Element | None:
 def _step_times_card(context: Context) -> Element:
     steps = context.analysis.steps
     if steps.groupby("rank").size().max() > 1:
-        note = f"On rank {context.inspector.window.lead}." + " Click a step to open it." * context.live
+        note = (
+            f"As recorded, on rank {context.inspector.window.lead}."
+            + " Click a step to open it." * context.live
+        )
         return card(
             "Step times over the run", _step_times(context), note=note, tools=download(steps, "steps")
         )
@@ -229,6 +244,7 @@ def _step_times(context: Context) -> Chart:
                     f"{step_name(str(phase))} {step['number']}: {duration(step['duration_ns'])}",
                     *([count(step["tokens"], "token")] if pd.notna(step["tokens"]) else []),
                     *(["warm-up, left out"] if step["warm_up"] else []),
+                    *([f"then idle for {duration(step['idle_ns'])}"] if step["idle_ns"] else []),
                 )
                 for step in mine.to_dict("records")
             ],

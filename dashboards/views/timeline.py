@@ -32,7 +32,10 @@ def page(context: Context) -> Element:
         labelled("Path", legend(causes), el(".legend", el("span", el("span.trail"), "where it runs"))),
     )
     drawn = scenes.canvas(scene(context), "Timeline of ranks, threads and streams")
-    hint = "Drag to pan. Ctrl + scroll, or W and S, to zoom. Double-click to fit a slice."
+    hint = (
+        "Times and the path are as recorded, with the profiler's cost. "
+        "Drag to pan. Ctrl + scroll, or W and S, to zoom. Double-click to fit a slice."
+    )
     sampled = context.analysis.telemetry or context.analysis.recording.on_cpu
     nvml = "" if sampled else " For NVML tracks, use gpuscope record."
     if len(inspector.timeline.processes) > _ALL_UNFOLDED:

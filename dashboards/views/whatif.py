@@ -69,7 +69,7 @@ def _chosen(context: Context) -> dict[int, Proposal]:
 def _roles(context: Context) -> list[str]:
     """Those with the most time on the path, then those that could come onto it."""
     analysis = context.analysis
-    on_path = analysis.critical_path.role_ns if analysis.critical_path else {}
+    on_path = analysis.total.unprofiled_path.role_ns if analysis.total else {}
     running = [role for ns in analysis.devices["role_ns"] for role in sorted(ns, key=lambda role: -ns[role])]
     return [role for role in dict.fromkeys([*on_path, *running]) if role != Role.COMMUNICATION][
         :_ROLE_SLIDERS
@@ -129,7 +129,7 @@ def _sliders(context: Context) -> Element:
 
 def outcome(prediction: Prediction, phase: str | None) -> Iterator[Content]:
     phases = prediction.phases
-    name, before, after = "window", prediction.baseline_ns, prediction.predicted_ns
+    name, before, after = "window, as recorded", prediction.baseline_ns, prediction.predicted_ns
     for each in phases[phases["phase"] == phase].to_dict("records"):
         name, before, after = (
             f"median {step_name(each['phase'])}, without the profiler",
@@ -162,7 +162,8 @@ def outcome(prediction: Prediction, phase: str | None) -> Iterator[Content]:
         "Critical path by cause",
         ribbons({"recorded": prediction.baseline_cause_ns, "predicted": prediction.predicted_cause_ns}),
         table(phases, titles) if len(phases) > 1 else None,
-        note="Over all steps." if len(phases) else None,
+        note="With the profiler's cost, as a second recording would show it."
+        + " Over all steps." * bool(len(phases)),
         tools=(
             tags(prediction.synthetic, prediction.on_cpu),
             download(phases, "prediction") if len(phases) else None,
@@ -190,7 +191,7 @@ def _paths(context: Context, prediction: Prediction) -> Element:
         *inspector.lanes.excerpts("Predicted", prediction._path, *new),
     ]
     what = "the whole trace" if step is None else f"step {inspector.step_number(step)}"
-    return scenes.paths_card(f"The critical path of {what}, before and after", tracks)
+    return scenes.paths_card(f"The critical path of {what} under the profiler, before and after", tracks)
 
 
 def _evidence(context: Context) -> Element | None:

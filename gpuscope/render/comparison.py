@@ -80,7 +80,7 @@ def _change(phase: Mapping[Hashable, Any]) -> str:
     if found == "same":
         return "no change beyond the noise"
     if found == "unknown":
-        return "which shows no change for certain"
+        return "but it cannot tell whether that is a change"
     # Where some steps changed far more than the median one, it alone would mislead.
     if pd.isna(mean) or abs(mean - share) <= max(0.02, abs(share) / 4):
         return _factor(share)

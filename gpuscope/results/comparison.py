@@ -167,7 +167,7 @@ def _caveats(recordings: tuple[Recording, Recording], changes: tuple[PhaseChange
     for change in changes:
         if (slowdown := change.slowdown) is None or slowdown.at_most:
             reason, remedy = change.obstacle
-            counts = "only where it is slower or not at any size" if slowdown else "for nothing"
+            counts = "only as far as bounds on its time decide" if slowdown else "for nothing"
             message = f"{reason.capitalize()}, so in a gate it counts {counts}."
             yield Finding("different_sizes" if slowdown else "uncompared_phase", message, remedy)
         elif slowdown.alike and slowdown.alike.left_out > _NOTABLE:

@@ -1,12 +1,15 @@
 """Finds places in an analysed recording, and says why an op started when it did."""
 
-from dataclasses import dataclass
+from collections import Counter
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 import numpy as np
 
-from gpuscope.analysis.arrays import at, marked, sum_by
+from gpuscope.analysis.arrays import at, groups, marked, sum_by
 from gpuscope.analysis.collectives import peer_waits
+from gpuscope.analysis.devices import device_totals, working_devices
+from gpuscope.analysis.outliers import usual_times
 from gpuscope.analysis.timeline import Phase
 from gpuscope.analysis.window import Window
 from gpuscope.replay.edges import CAUSES, Cause, Link
@@ -83,13 +86,22 @@ class Inspector:
         rows = windows[chosen].steps[windows[chosen].paced[chosen]]
         return int(rows[np.argsort((steps.end - steps.start)[rows], kind="stable")[len(rows) // 2]])
 
-    def mean_step_ns(self, phase: str | None) -> float:
-        """Over all ranks, whose steps need not be as long as the lead's. With no phase, the window."""
+    def usual_use(self, phase: str | None) -> dict[str, float]:
+        """A GPU's mean times in a step, without each rank's outliers. With no phase, in the window."""
+        window, steps = self.window, self.timeline.steps
         if phase is None:
-            return int((self.path.end - self.path.start).sum())
-        steps = self.timeline.steps
-        rows = marked(self.window.period[self.window.in_phase(Phase(phase))], len(steps))
-        return float((steps.end - steps.start)[rows].mean()) if rows.any() else 0
+            devices, span_ns = self.analysis.devices, float((self.path.end - self.path.start).sum())
+            counts = dict.fromkeys(devices["rank"], 1)
+        else:
+            rows = np.flatnonzero(marked(window.period[window.in_phase(Phase(phase))], len(steps)))
+            # A rank's first step may hold a long wait for a peer that the lead's steps do not show.
+            views = (replace(window, steps=rows[own]) for own in groups(steps.rank[rows]))
+            rows = np.concatenate([rows[:0], *(view.steps[~usual_times(view)[1]] for view in views)])
+            devices = device_totals(self.timeline, at(marked(rows, len(steps)), window.period, False))
+            span_ns, counts = (steps.end - steps.start)[rows].mean(), Counter(steps.rank[rows].tolist())
+        each = sum(counts[rank] * working_devices(own) for rank, own in devices.groupby("rank")["busy_ns"])
+        keys = ("busy_ns", "comm_ns", "exposed_comm_ns")
+        return {"span_ns": span_ns} | {key: devices[key].sum(min_count=1) / max(each, 1) for key in keys}
 
     def extent(self, step: int | None, layer: int | None = None) -> tuple[int, int]:
         """Of a layer, of its step if there is no such layer, or else of all ops."""

@@ -21,7 +21,9 @@ from dashboard_runs import (
     words,
     write_experiment,
 )
-from sketch import DECODE, GEMM, PREFILL, Sketch, load, queued
+from distortions import burst
+from simulator import COSTLY, Loop, Stall, serve
+from sketch import DECODE, GEMM, PREFILL, Sketch, load, load_run, queued
 
 import gpuscope
 from gpuscope.dashboards import palette
@@ -96,8 +98,44 @@ def test_real_traces_draw(corpus, name):
 def test_the_overview_gives_the_terminals_verdict_and_labels_what_is_synthetic(library):
     analysis, said = library.runs["eager"].analysis, words(page(library, "eager", "overview"))
     verdict = " ".join(repr(analysis).split()).removeprefix("[synthetic] ").partition(" path.")[0]
-    assert verdict in said and "synthetic" in said
+    times, _, pace = verdict.partition(" It is ")
+    assert times in said and f"A decode step is {pace}" in said and "synthetic" in said
     assert f"{analysis.recommendations[0].speedup:.2f}x" in said
+
+
+def overview_of(run):
+    shown = Run.of(gpuscope.analyze(load_run(run)))
+    draw_all(shown)
+    return shown.analysis, words(draw(VIEWS["overview"], context_of(shown)))
+
+
+def test_the_tiles_give_the_step_with_and_without_the_profiler():
+    analysis, said = overview_of(serve(Loop(graphs=None, stacks=True, profiler=COSTLY, steps=4)))
+    recorded, bare = (duration(analysis.phases[key][0]) for key in ("step_ns", "unprofiled_ns"))
+    assert recorded != bare
+    assert f"Median decode step {recorded}" in said and f"Without the profiler {bare}" in said
+
+
+def test_the_overview_shows_outliers_pauses_and_bubbles():
+    loop = Loop(prompt=2048, waves=3, steps=6, pause_ns=300_000_000, stalls=(Stall("host", 20_000_000),))
+    analysis, said = overview_of(serve(loop))
+    assert re.search(r"Outliers .* decode step 4 2\d.\d ms", said) and "in 2 pauses" in said
+    assert "in 2 pauses" in analysis._repr_html_()
+    assert re.search(r"Bubble rank 0 .* rank 1 .*work at a time", overview_of(serve(Loop(stages=2)))[1])
+
+
+@pytest.mark.parametrize("kind", ["host", "collective"])
+def test_one_stall_moves_no_tile(kind):
+    def tiles(*stalls):
+        use = Inspector(gpuscope.analyze(load_run(serve(Loop(ranks=2, stalls=stalls))))).usual_use("decode")
+        return [use["busy_ns"] / use["span_ns"], use["exposed_comm_ns"]]
+
+    assert tiles(Stall(kind, 500_000_000)) == pytest.approx(tiles(), rel=0.05)
+
+
+def test_withheld_times_draw_in_every_view():
+    said = overview_of(burst(serve(Loop()), range(12)))[1]
+    assert "timestamps cannot be true" in said and "Median" not in said
 
 
 def test_a_phase_that_only_another_worker_runs_draws():
