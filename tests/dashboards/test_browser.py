@@ -176,12 +176,12 @@ def test_the_kernel_table_filters_and_downloads_and_names_stay_text(tab):
 def test_samples_and_dropped_traces_open(tab, tmp_path):
     page = tab("?view=runs")
     page.get_by_text("synthetic-moe-decode", exact=True).click()
-    expect(page.locator("h1")).to_contain_text("A decode step takes")
+    expect(page.locator(".heading")).to_contain_text("A decode step takes")
     page.get_by_title("Open another run").click()
     with page.expect_file_chooser() as chooser:
         page.get_by_text("Choose files").click()
     chooser.value.set_files(queued([GEMM], steps=3).write(tmp_path / "mine.json"))
-    expect(page.locator("h1")).to_contain_text("A decode step takes 101 us")
+    expect(page.locator(".heading")).to_contain_text("A decode step takes 101 us")
     settled(page)
     box = page.locator(".chart .point path").nth(1).bounding_box()
     page.mouse.click(box["x"] + box["width"] / 2, box["y"] + box["height"] / 2)
@@ -194,7 +194,7 @@ def test_a_dropped_before_and_after_can_be_compared(tab, tmp_path):
         page.get_by_text("Choose files").click()
     sides = {"before.json": 100, "after.json": 150}
     chooser.value.set_files([queued([GEMM], 3, ns).write(tmp_path / name) for name, ns in sides.items()])
-    expect(page.locator("h1")).to_contain_text("A decode step takes 101 us")
+    expect(page.locator(".heading")).to_contain_text("A decode step takes 101 us")
     page = tab("?view=compare&run=before.json&after=after.json")
     expect(page.locator("h1")).to_contain_text("50% slower")
 
