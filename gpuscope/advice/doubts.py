@@ -12,7 +12,7 @@ def withheld(model: Model, kind: str) -> bool:
     """Where nothing repeats, host time may be start-up, which no change to a step would save."""
     if kind in ("host_stall", "sync") and model.doubts("missing_stages"):
         return True
-    return (kind in ON_HOST and not len(model.timeline.steps)) or model.doubts("most_kernels_missing")
+    return (kind in ON_HOST and not len(model.timeline.steps)) or not model.legible
 
 
 def caveats(model: Model, *kinds: str) -> Iterator[str]:

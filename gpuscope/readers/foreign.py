@@ -98,7 +98,7 @@ def about_device(categories: Collection[str]) -> list[Finding]:
         Finding(
             "other_device",
             f"This is {each.name}. Its kernels are read, but its syncs and kernel names are not known, "
-            "so only the times hold, and not the verdict or the advice.",
+            "so there are times, but no verdict and no advice.",
             each.remedy,
         )
         for each in _FORMATS

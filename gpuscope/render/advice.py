@@ -17,6 +17,7 @@ _IN_FULL = 2
 _BLIND = {
     "unexplained_time": "too much of the time is unexplained",
     "most_kernels_missing": "most kernels are missing",
+    "other_device": "this kind of device is not known",
     "path_disagrees": "the critical path cannot be trusted",
     "missing_stages": "the pipeline's last stage is out of view",
     "no_steps": "without steps, start-up cannot be told from steady work",

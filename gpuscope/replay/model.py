@@ -55,6 +55,11 @@ class Model:
         for rank, process in self.timeline.processes.items():
             yield from ((rank, finding) for finding in process.findings)
 
+    @property
+    def legible(self) -> bool:
+        """Whether enough of the device's work and waits is known for a verdict and advice."""
+        return not (self.doubts("most_kernels_missing") or self.doubts("other_device"))
+
     def doubts(self, code: str) -> bool:
         return any(finding.code == code for _, finding in self.findings())
 

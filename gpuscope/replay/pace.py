@@ -58,7 +58,7 @@ class StepPaths:
         model, steps = self.predictor.model, len(self._rows(phase))
         summary = summarise_path(model.timeline, self.typical(phase), replayed=model.graph)
         on_host = summary.bound in _ON_HOST
-        if model.doubts("most_kernels_missing") or (on_host and model.doubts("missing_stages")):
+        if not model.legible or (on_host and model.doubts("missing_stages")):
             return Pace(replace(summary, bound=None), steps)
         if on_host and (busy := self._busy(phase)) >= _BUSY:
             return Pace(replace(summary, bound=None), steps, contradicted=busy)

@@ -78,7 +78,9 @@ def find_overhead(trace: Trace, timeline: Timeline, measured: Calibration | None
         by_kind = {SpanKind.OP: op, SpanKind.ANNOTATION: op * _OPS_A_MARK, SpanKind.PYTHON: prices.frame_ns}
         for kind, price in by_kind.items():
             rows = mine & (spans.kind == kind)
-            found.append(Events(price * misses, np.sort(np.concatenate((spans.start[rows], spans.end[rows])))))
+            found.append(
+                Events(price * misses, np.sort(np.concatenate((spans.start[rows], spans.end[rows]))))
+            )
         rows = queries & (calls.thread == thread)
         found.append(Events(prices.query_ns, np.sort(np.concatenate((calls.start[rows], calls.end[rows])))))
     own = spans.take(spans.kind == SpanKind.OVERHEAD)

@@ -4,7 +4,9 @@ import json
 
 import pytest
 from readers.samples import codes, event, kernel
+from sketch import ADD, MUL, queued
 
+import gpuscope
 from gpuscope.errors import InputError
 from gpuscope.readers import load
 
@@ -64,6 +66,19 @@ def test_another_devices_kernels_are_read_with_a_warning(tmp_path):
     events = [event("xpu_runtime", "urEnqueueKernelLaunch", 1, 1, correlation=1), kernel("gemm", 3, 4)]
     (trace,) = load([write(tmp_path / "a.json", events)]).traces
     assert (len(trace.ops), codes(trace)) == (1, ["other_device"])
+
+
+def test_another_device_gets_times_but_no_verdict_or_advice(tmp_path):
+    sketch = queued([ADD, MUL] * 8, steps=5, ns=4)
+    known = gpuscope.analyze(sketch.write(tmp_path / "cuda.json"))
+    sketch.span("xpu_runtime", "urEventWait", 0, 1)
+    found = gpuscope.analyze(sketch.write(tmp_path / "xpu.json"))
+    assert known.critical_path.bound and known.recommendations
+    assert (found.phases["step_ns"][0], found.critical_path.bound, found.recommendations) == (
+        80_000,
+        None,
+        (),
+    )
 
 
 def test_a_range_named_like_a_category_is_no_device(tmp_path):
