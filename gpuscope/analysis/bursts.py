@@ -15,7 +15,7 @@ def in_bursts(queues: Queues) -> Mask:
     """Backlogs that an idle GPU sat on, and then ran far faster than it ever ran those kernels."""
     ops = queues.trace.ops
     free = np.append(queues.queued[0], np.maximum.accumulate(ops.end)[:-1])
-    stalls = np.maximum(free, queues.queued) < ops.start - _STALL_NS
+    stalls: Mask = np.maximum(free, queues.queued) < ops.start - _STALL_NS
     if not stalls.any():
         return stalls
     stall, size = np.cumsum(stalls) - 1, int(stalls.sum())

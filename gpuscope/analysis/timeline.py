@@ -165,7 +165,8 @@ class Steps(Table):
         ns, followed = self.end[rows] - self.start[rows], self.next_op[rows] != MISSING
         if len(rows) == 3 or 2 * followed.sum() < len(rows):
             return rows
-        return rows[followed | (ns >= np.median(ns[followed]))]
+        kept: Mask = followed | (ns >= np.median(ns[followed]))
+        return rows[kept]
 
 
 @dataclass(frozen=True, eq=False)
