@@ -10,6 +10,7 @@ from gpuscope.analysis.arrays import (
     at,
     groups,
     marked,
+    max_by,
     min_by,
     named,
     previous_in_group,
@@ -17,7 +18,7 @@ from gpuscope.analysis.arrays import (
 )
 from gpuscope.analysis.cpu import INLINE_CALL
 from gpuscope.analysis.timeline import CallKind, HostCalls, Work
-from gpuscope.trace import MISSING, Ints, Mask, OpKind, Trace
+from gpuscope.trace import MISSING, Ints, OpKind, Trace
 
 _WAITING_CALLS = {
     CallKind.STREAM_SYNC: r"StreamSynchronize",
@@ -64,25 +65,32 @@ def _call_kinds(trace: Trace, launch: Ints) -> Ints:
     synchronous = at(named(strings, calls.name, r"Memcpy(?!.*Async)"), launch, False)
     # A call that returned before its copy began did not wait, whatever its name.
     waited = at(calls.end, launch) >= ops.start
-    blocks = ((download | upload | synchronous) & waited) | _outlasted(trace, launch)
+    # HIP's names do not tell pageable memory from pinned.
+    fetched = named(strings, ops.name, r"-> Host\)") & (at(calls.end, launch) >= ops.end)
+    blocks = ((download | upload | synchronous) & waited) | fetched
     kind[launch[copy & blocks & (launch != MISSING)]] = CallKind.BLOCKING_COPY
+    held = _held_up_copies(trace, launch)
+    kind[held] = np.where(launches[held], CallKind.BLOCKING_COPY, CallKind.STREAM_SYNC)
     kind[launches & named(strings, calls.name, "GraphLaunch")] = CallKind.GRAPH_LAUNCH
     kind[launches & named(strings, calls.name, f"^{INLINE_CALL}$")] = CallKind.INLINE
     return kind
 
 
-def _outlasted(trace: Trace, launch: Ints) -> Mask:
-    """Copies whose call returned only once they were done. HIP's names do not tell pageable from pinned."""
+def _held_up_copies(trace: Trace, launch: Ints) -> Ints:
+    """Copy calls that lasted until their stream or the device was done, whatever became of the copy itself.
+
+    On ROCm it may run as a kernel, on a stream of its own, or leave no record.
+    """
     ops, calls = trace.ops, trace.calls
-    done = at(calls.end, launch) >= ops.end
-    rows = np.flatnonzero(done & (ops.kind == OpKind.COPY))
-    # On an idle device any small copy may be done that soon, so an upload must have queued behind work.
-    queued = np.zeros(len(ops), bool)
-    if len(rows):
-        freed = at(ops.end, previous_in_group(ops.device, ops.stream)[rows], NEVER)
-        queued[rows] = freed - calls.start[launch[rows]] > _LONGEST_ENQUEUE_NS
-    mask: Mask = done & (queued | named(trace.strings, ops.name, r"-> Host\)"))
-    return mask
+    rows = np.flatnonzero(calls.end - calls.start > _LONGEST_ENQUEUE_NS)
+    if not len(rows := rows[named(trace.strings, calls.name[rows], "Memcpy")]):
+        return rows
+    own = row_of(launch, rows)
+    drained = at(np.maximum.accumulate(max_by(launch, ops.end, len(calls))), rows - 1, NEVER)
+    freed = at(ops.end, at(previous_in_group(ops.device, ops.stream), own), NEVER)
+    start, end = calls.start[rows] + _LONGEST_ENQUEUE_NS, calls.end[rows]
+    outlasts = ((start < drained) & (drained <= end)) | ((start < freed) & (freed <= end))
+    return rows[outlasts & (at(ops.start, own, NEVER) <= end)]
 
 
 def _launch_order(launch: Ints) -> Ints:

@@ -4,7 +4,7 @@ import numpy as np
 
 from gpuscope.analysis.arrays import groups, spread
 from gpuscope.analysis.window import Window
-from gpuscope.trace import Floats, Ints, Mask
+from gpuscope.trace import MISSING, Floats, Ints, Mask
 
 _FEWEST_ALIKE = 3
 # Among steps of one size: this many deviations above the usual time, and at least this share.
@@ -26,7 +26,9 @@ def usual_times(window: Window) -> tuple[Floats, Mask]:
             if len(alike) >= _FEWEST_ALIKE:
                 usual[alike] = middle = _middle(ns[alike])
                 limit[alike] = middle + max(_DEVIATIONS * spread(ns[alike]), _LEAST_EXCESS * middle)
-    return usual, ns > limit
+    # A step that nothing follows runs to its last op, which an overlapping loop's steps do not.
+    last = window.timeline.steps.next_op[window.steps] == MISSING
+    return usual, ns > np.where(last, _TIMES_UNLIKE * usual, limit)
 
 
 def _middle(values: Floats | Ints) -> float:

@@ -37,9 +37,9 @@ class Costs:
             lag = self._lags[rows]
             cost = np.minimum(graph.edges.profiler[rows], lag)
             self._lags[rows] = np.maximum(lag - profiler * cost, (lag - cost) / 2)
-        if level == Level.LOW:  # half of a silence may have been work
-            quiet, times = graph.edges_of(Link.SILENCE), graph.recorded.times
-            self._lags[quiet] = (times[graph.edges.target[quiet]] - times[graph.edges.source[quiet]]) / 2
+        for link, work in ((Link.SILENCE, 0.5), (Link.LIKELY_WAIT, 1)) if level == Level.LOW else ():
+            quiet, times = graph.edges_of(link), graph.recorded.times
+            self._lags[quiet] = work * (times[graph.edges.target[quiet]] - times[graph.edges.source[quiet]])
         bounds = np.cumsum([graph.nodes.ops] * 3 + [graph.nodes.calls] * 2)
         self.run, self.gap, self.launch, self.call, self.host, _ = np.split(self._lags, bounds)
         self.waits = np.ones(graph.nodes.calls, bool)

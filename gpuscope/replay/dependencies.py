@@ -7,10 +7,10 @@ import numpy as np
 from gpuscope.analysis.arrays import at
 from gpuscope.analysis.intervals import Intervals
 from gpuscope.analysis.timeline import Timeline
-from gpuscope.replay.device_edges import Typical, device_edges, typical_delays
+from gpuscope.replay.device_edges import USUAL_GAP_NS, Typical, device_edges, typical_delays
 from gpuscope.replay.edges import Cause, Edges, Nodes
 from gpuscope.replay.host_edges import host_edges
-from gpuscope.replay.profiler import find_overhead, in_calls, in_ops
+from gpuscope.replay.profiler import find_overhead, in_calls, in_gaps, in_ops
 from gpuscope.replay.silences import Silences, find_silences
 from gpuscope.trace import Ints, Trace
 from gpuscope.trace.side import Calibration
@@ -43,6 +43,7 @@ def find_dependencies(trace: Trace, timeline: Timeline, measured: Calibration | 
     # A launch edge runs through its call.
     through = np.minimum(launch.lag / np.maximum(at(times.cost, ops.launch), 1), 1)
     launch.profiler[:] = at(call.profiler, ops.launch, 0) * through
+    stream.profiler[:] = in_gaps(timeline, stream.lag, min(typical.gap_ns, USUAL_GAP_NS))
     run.profiler[:] = in_ops(overhead, timeline)
     return Dependencies(
         Nodes(len(ops), len(timeline.calls)),

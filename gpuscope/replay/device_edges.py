@@ -13,7 +13,7 @@ from gpuscope.trace import Ints, Mask, Trace
 from gpuscope.trace.side import Calibration
 
 # For traces with too few cases of their own, and no calibration; both are published figures for an H100.
-_USUAL_GAP_NS = 2_100
+USUAL_GAP_NS = 2_100
 _USUAL_LATENCY_NS = 2_400
 _FEWEST_CASES = 3
 # How far dependent launch lets a kernel start before the one that it follows ends.
@@ -36,7 +36,7 @@ def typical_delays(timeline: Timeline, measured: Calibration | None) -> Typical:
     return Typical(
         median(gaps)
         if len(gaps) >= _FEWEST_CASES
-        else round((measured and measured.stream_gap_ns) or _USUAL_GAP_NS),
+        else round((measured and measured.stream_gap_ns) or USUAL_GAP_NS),
         median(latencies)
         if len(latencies) >= _FEWEST_CASES
         else round((measured and measured.latency_ns) or _USUAL_LATENCY_NS),

@@ -54,6 +54,7 @@ class Link(IntEnum):
     RELEASE = 16  # that wait ends: a result has reached another thread, or a peer's host has arrived
     TOKENS = 17  # the same from another pipeline stage, which no change to the host can remove
     SILENCE = 18  # the wait itself, where nothing shows that the thread did no work in it
+    LIKELY_WAIT = 19  # the same, where it may even have been work throughout
 
 
 @dataclass(frozen=True, eq=False)

@@ -13,6 +13,7 @@ from gpuscope.jit import jit
 from gpuscope.replay.dependencies import Dependencies
 from gpuscope.replay.device_edges import Typical
 from gpuscope.replay.edges import Edges, Link, Nodes
+from gpuscope.replay.profiler import price_unseen_peers
 from gpuscope.replay.ranks import join_ranks
 from gpuscope.replay.releases import add_releases
 from gpuscope.replay.silences import Silences
@@ -83,6 +84,7 @@ def assemble(parts: Sequence[Dependencies], timeline: Timeline, matching: Matchi
         [replace(p.silences, call=p.silences.call + n) for p, n in zip(parts, calls_before, strict=True)]
     )
     times, edges = add_releases(times, edges, silences, timeline, matching)
+    price_unseen_peers(edges, timeline, matching)
     order, floor = _sort(edges.source, edges.target, edges.lag, times)
     typical = Typical(
         median(np.array([part.typical.gap_ns for part in parts])),

@@ -191,7 +191,10 @@ def _guess_events(trace: Trace, timeline: Timeline, launched: Ints, syncs: Ints,
     recorded = trace.calls.start[named(trace.strings, trace.calls.name, "EventRecord")]
     last = at(ops.in_order, np.searchsorted(launched[ops.in_order], recorded, "right") - 1)
     # An offload of the KV cache is a download too, but takes far longer than fetching a result.
-    copy, short = named(timeline.strings, ops.name, "^Memcpy DtoH"), ops.duration <= _LONGEST_RESULT_NS
+    copy, short = (
+        named(timeline.strings, ops.name, "^Memcpy DtoH|rocclr_copyBuffer"),
+        ops.duration <= _LONGEST_RESULT_NS,
+    )
     behind = np.flatnonzero(np.where(copy, short, marked(last, len(ops))))
     guess = at(behind, latest(ops.finish[behind], end[syncs]))
 

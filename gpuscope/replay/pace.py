@@ -31,7 +31,7 @@ class Pace:
 
 @dataclass(frozen=True, eq=False)
 class StepPaths:
-    """Each step's own path, back from its end.
+    """The path through each run of typical steps, and through each outlier by itself.
 
     One path through them all would blame the host for every step before its one stall, if it had been
     running ahead until then.
@@ -41,10 +41,12 @@ class StepPaths:
 
     @cached_property
     def path(self) -> Path:
-        window, schedule = self.predictor.window, self.predictor.unedited
-        return critical_path(
-            self.predictor.model.graph, schedule, window, None if window.whole else self.steps
-        )
+        predictor, stretches = self.predictor, None
+        if not predictor.window.whole:
+            start, end, slow = self.steps.start, self.steps.end, predictor.outliers
+            breaks = slow[1:] | slow[:-1] | (start[1:] > end[:-1])
+            stretches = Intervals(start[np.append(True, breaks)], end[np.append(breaks, True)])
+        return critical_path(predictor.model.graph, predictor.unedited, predictor.window, stretches)
 
     @cached_property
     def steps(self) -> Intervals:

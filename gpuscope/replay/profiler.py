@@ -7,11 +7,15 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from gpuscope.analysis.arrays import at, groups, median, named
+from gpuscope.analysis.arrays import NEVER, at, groups, median, named, sum_by
+from gpuscope.analysis.idle import MOST_GAP_NS
 from gpuscope.analysis.intervals import Intervals
 from gpuscope.analysis.launches import PROFILER_WORK
-from gpuscope.analysis.timeline import CallKind, Timeline
-from gpuscope.trace import Floats, Ints, SpanKind, Trace
+from gpuscope.analysis.matching import Matching
+from gpuscope.analysis.timeline import CallKind, Phase, Timeline
+from gpuscope.replay.edges import Edges, Link
+from gpuscope.rules import Role, Trait
+from gpuscope.trace import MISSING, Floats, Ints, SpanKind, Trace
 from gpuscope.trace.side import Calibration
 
 # Each does next to nothing but call `as_strided`, so its own time is what recording that call cost.
@@ -26,6 +30,8 @@ _WITH_CACHE_MISSES = 1.1
 _USUAL_OP_NS = 1_700
 # With no profiler, a graph of any size is launched in about this time.
 GRAPH_LAUNCH_NS = 10_000
+# A GPU that starves for this share of a step is paced by hosts.
+_HOST_PACED = 0.05
 # However densely events lie, the program did something between them.
 _MOST_OF_A_GAP, _MOST_OF_A_CALL = 0.9, 0.5
 
@@ -99,6 +105,36 @@ def in_calls(overhead: Overhead, timeline: Timeline, cost: Ints, measured: Calib
     ns[graphs] = np.maximum(ns[graphs], cost[graphs] - bare)
     ns += overhead.own_work.overlap(calls.start, calls.end) * launches
     return np.minimum(ns, cost).astype(np.int64)
+
+
+def in_gaps(timeline: Timeline, gap: Ints, usual_gap_ns: int) -> Ints:
+    """The profiler's part of the gap before each op: a graph that is fed node by node waits for its call."""
+    ops, calls = timeline.ops, timeline.calls
+    fed = timeline.launched_by(CallKind.GRAPH_LAUNCH) & (at(ops.launch, ops.previous) == ops.launch)
+    fed &= ops.begin <= at(calls.end, ops.launch, NEVER) + MOST_GAP_NS
+    return np.where(fed, (gap - usual_gap_ns).clip(0), 0)
+
+
+def price_unseen_peers(edges: Edges, timeline: Timeline, matching: Matching) -> None:
+    """Peers out of view were profiled too. Where hosts set the pace, a wait for one holds that cost.
+
+    The quickest of a collective's repeats is taken to have waited for nobody. A peer's profiler is taken to
+    cost what this one's does, and that comes out of a step's waiting and starving alike.
+    """
+    ops, steps = timeline.ops, timeline.steps
+    if len(timeline.processes) >= timeline.world_size or timeline.on_cpu:
+        return
+    starved = sum_by(ops.step, ops.starved_ns + ops.in_call_ns, len(steps))
+    paced = (starved > _HOST_PACED * (steps.end - steps.start)) & ~steps.of_phase(Phase.UNKNOWN)
+    unseen = ops.plays(Role.COMMUNICATION) & ~ops.has(Trait.ONE_SIDED) & (matching.collective == MISSING)
+    rows = np.flatnonzero(unseen & at(paced, ops.step, False))
+    step, wait = ops.step[rows], edges.lag[rows].astype(float)
+    for group in groups(ops.name[rows], ops.blocks[rows], steps.phase[step], steps.tokens[step]):
+        wait[group] = (wait[group] - np.percentile(wait[group], _QUICKEST)).clip(0)
+    host = edges.take(np.isin(edges.link, (Link.HOST, Link.CALL, Link.BEFORE_WAIT)))
+    cost = sum_by(timeline.calls.step[host.call], host.profiler.clip(0), len(steps))
+    share = np.minimum(cost / np.maximum(starved + sum_by(step, wait, len(steps)), 1), 1)
+    edges.profiler[rows] = share[step] * wait
 
 
 def in_ops(overhead: Overhead, timeline: Timeline) -> Ints:

@@ -32,10 +32,11 @@ from gpuscope.trace import MISSING, Int8, Int32, Int64, Ints, Mask, Table
 
 _SHORTEST_WAIT_NS = 20_000
 # A host that keeps in step with a device that starves for less of a step than this is held back by it.
-_SELDOM = 0.05
+_SELDOM = 0.01
 # A thread that goes on within this share of its wait was let go by the event.
 _PROMPT = 0.25
 _FEWEST_TO_REGRESS = 5
+_SOME_AWAITED = 0.2  # a step may make several downloads, and sync on the last alone
 
 
 class _Kind(IntEnum):
@@ -82,7 +83,7 @@ def add_releases(
     )
     events = _Events.concat([_syncs(times, edges, timeline), arrivals])
     found = _latest(events, rank, opens, closes, matching.clusters)
-    downloads = _downloads(timeline, nodes)
+    downloads = _downloads(timeline, edges, nodes)
     seen = _latest(downloads, rank, opens, closes, {each: each for each in matching.clusters})
     found = np.where(found != MISSING, found, np.where(seen != MISSING, len(events) + seen, MISSING))
     events = _Events.concat([events, downloads])
@@ -92,7 +93,7 @@ def add_releases(
     # A peer's host that goes on together with this one has met it, however long both took to.
     peer_resumed = np.where(at(events.rank, found) == rank, MISSING, at(events.resumed, found))
     late = np.where(peer_resumed == MISSING, FOREVER, np.abs(resumed - peer_resumed))
-    waited = _waited(
+    waited, guessed = _waited(
         timeline, silences, at(events.kind, found), other_stage, released - opens, closes - released, late
     )
     # What a reader does with a result is no work of the thread that it then lets go.
@@ -114,13 +115,13 @@ def add_releases(
         link=np.full(len(split), Link.BEFORE_WAIT, np.int8),
         profiler=silences.profiler_to_open[split] - spent,
     )
-    unsure = silences.sign[split] == Sign.NONE
+    unsure = [guessed[split] & ~other_stage[split], silences.sign[split] == Sign.NONE]
     waits = Edges.of(
         len(split),
         source=stops[split],
         target=goes[split],
         lag=0,
-        link=np.where(unsure, Link.SILENCE, Link.PROGRAM),
+        link=np.select(unsure, [Link.LIKELY_WAIT, Link.SILENCE], Link.PROGRAM),
         cause=Cause.HOST.code,
         call=call,
     )
@@ -164,9 +165,13 @@ def _syncs(times: Ints, edges: Edges, timeline: Timeline) -> _Events:
     )
 
 
-def _downloads(timeline: Timeline, nodes: Nodes) -> _Events:
+def _downloads(timeline: Timeline, edges: Edges, nodes: Nodes) -> _Events:
+    """Those of ranks that show no sync for their results. Elsewhere the waits are on record."""
     ops = timeline.ops
     rows = np.flatnonzero(named(timeline.strings, ops.name, "^Memcpy DtoH"))
+    awaited = np.isin(nodes.finish(rows), edges.source[edges.link == Link.WAKE])
+    rank = codes(ops.rank[rows])
+    rows = rows[(np.bincount(rank, awaited) < _SOME_AWAITED * np.bincount(rank))[rank]]
     return _Events.of(
         len(rows),
         time=ops.finish[rows],
@@ -193,8 +198,8 @@ def _lookup(values: Mapping[int, int], rank: Ints) -> Ints:
 
 def _waited(
     timeline: Timeline, silences: Silences, kind: Ints, other_stage: Mask, wait: Ints, lag: Ints, late: Ints
-) -> Mask:
-    """Which silences an event really ended. One can also fall by chance into a long stretch of work.
+) -> tuple[Mask, Mask]:
+    """Which silences an event ended, and for which that is a guess: it may fall into a stretch of work.
 
     `wait` and `lag` are the silence before and after the event. `late` is how far apart from the peer that
     synced this thread went on.
@@ -205,6 +210,7 @@ def _waited(
     starved = sum_by(ops.step, ops.starved_ns + ops.in_call_ns, len(steps))
     fed = at(starved < _SELDOM * (steps.end - steps.start), at(ops.step, launched), False)
     waited: Mask = hit & (silences.sign != Sign.NONE)
+    guessed = np.zeros(len(call), bool)
     place = (
         calls.rank[call],
         calls.thread[call],
@@ -220,14 +226,14 @@ def _waited(
         # A wait comes back with every step, so most silences of its place and length must hold an event.
         if not len(mine) or 2 * len(mine) < np.count_nonzero(2 * length[alike] >= np.median(length[mine])):
             continue
-        waited[mine] = fed[mine]
-        if len(synced := mine[kind[mine] == _Kind.SYNC]):
-            follows = _follows(wait[synced], lag[synced])
-            likely = other_stage[synced] | (
-                np.median(np.minimum(lag, late)[synced]) <= _PROMPT * np.median(wait[synced])
-            )
-            waited[synced] |= likely if follows is None else follows
-    return waited
+        if (follows := _follows(wait[mine], lag[mine])) is False:
+            continue
+        synced = kind[mine] == _Kind.SYNC
+        prompt = np.median(np.minimum(lag, late)[mine]) <= _PROMPT * np.median(wait[mine])
+        sure = (synced & bool(follows)) | (fed[mine] & (synced | bool(follows)))
+        guessed[mine] = ~sure & (fed[mine] | (synced & (other_stage[mine] | prompt)))
+        waited[mine] = sure | guessed[mine]
+    return waited, guessed
 
 
 def _follows(wait: Ints, lag: Ints) -> bool | None:

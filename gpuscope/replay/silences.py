@@ -105,5 +105,9 @@ def _on_thread(trace: Trace, overhead: Overhead, thread: int, gaps: Intervals) -
     times: Ints = np.sort(np.concatenate(stamps))
     rows = np.flatnonzero(np.diff(times) >= _SHORTEST_NS)
     rows = rows[within(times[rows], times[rows + 1]) & (shown.holding(times[rows]) == MISSING)]
+    # A torch op that takes its time is at work. Its waits have calls, or gloo's spans.
+    own = spans.take((spans.kind == SpanKind.OP) & (spans.end - spans.start >= _SHORTEST_NS))
+    own = own.take(own.thread == thread)
+    rows = rows[Intervals.union(own.start, own.end).holding(times[rows]) == MISSING]
     quiet = Intervals(np.append(shown.start, times[rows]), np.append(shown.end, times[rows + 1]))
     return quiet, np.append(np.where(meets, Sign.COLLECTIVE, Sign.FRAME), np.full(len(rows), Sign.NONE))

@@ -136,12 +136,12 @@ def can_delay(timeline: Timeline, other: Ints, late: Ints, ready: Ints) -> Mask:
     # Once a graph has begun, its nodes need only each other.
     inner = in_graph & (at(timeline.calls.first_op, ops.launch[late]) != late)
     sibling = in_graph & (at(ops.launch, other) == ops.launch[late])
-    copy, blocks = at(ops.kind == OpKind.COPY, other, False), at(ops.blocks, other)
+    copy, blocks = at(np.isin(ops.kind, (OpKind.COPY, OpKind.MEMSET)), other, False), at(ops.blocks, other)
     long = ops.begin[late] - ready[late] > MOST_GAP_NS
     feeds = (at(ops.order, other) < ops.order[late]) & ~inner & (long | ~copy)
     # To keep an op off the SMs, a kernel must have had many of them from the start.
     crowds = ~copy & ((blocks == MISSING) | (blocks > _FEW_BLOCKS))
-    crowds &= long | (at(ops.begin, other) <= ready[late] + _JUST_AFTER_NS // 4)
+    crowds &= (at(ops.begin, other) <= ready[late]) & (long | ~inner)
     mask: Mask = (other != MISSING) & (sibling | feeds | crowds)
     return mask
 

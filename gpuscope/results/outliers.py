@@ -16,6 +16,7 @@ from gpuscope.replay.blame import host_pieces, host_time_by_name
 from gpuscope.replay.edges import CAUSES, Cause, Link
 from gpuscope.replay.graph import Graph
 from gpuscope.replay.path import Path, critical_path
+from gpuscope.replay.predict import RECURRING
 from gpuscope.trace import MISSING, Finding
 from gpuscope.units import count, duration, step_name
 
@@ -33,12 +34,18 @@ def outlier_frame(graph: Graph, windows: list[Window]) -> pd.DataFrame:
 def outlier_findings(outliers: pd.DataFrame) -> Iterator[Finding]:
     for worst in outliers.head(1).to_dict("records"):
         where = f" ({worst['name']})" if pd.notna(worst["name"]) else ""
+        recur = outliers["phase"].value_counts().max() >= RECURRING
         yield Finding(
             "outlier_steps",
             f"The verdict leaves out {count(len(outliers), 'step')} far slower than the rest. The worst, a "
             f"{step_name(worst['phase'])}, took {duration(worst['duration_ns'])} and not "
             f"{duration(worst['usual_ns'])}; the cause is {worst['cause']}{where}.",
-            "They are under outliers in --json. Record more steps to see whether they recur.",
+            "They are under outliers in --json."
+            + (
+                " They recur, so they count in the gains."
+                if recur
+                else " Record more steps to see if they recur."
+            ),
         )
 
 

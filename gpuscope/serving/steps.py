@@ -76,7 +76,7 @@ def worker_steps(predictor: Predictor) -> WorkerSteps:
     # Ranks that are out of view are taken to be like those in it.
     unseen = gpus / len(linked) if data_parallel else 1
 
-    pieces = paths.path
+    pieces = paths.path.clipped(paths.steps)
     step, ns = paths.steps.holding(pieces.start), pieces.end - pieces.start
     part = _parts(timeline, pieces)
     cell = np.where(step == MISSING, MISSING, step * len(PARTS) + part)

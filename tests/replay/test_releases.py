@@ -3,7 +3,7 @@
 import random
 
 import pytest
-from sketch import DECODE, EXPERTS, GEMM, US, Sketch, load
+from sketch import DECODE, EXPERTS, GEMM, NORM, US, Sketch, causes, load
 
 import gpuscope
 
@@ -104,3 +104,70 @@ def test_an_outlier_is_reported_apart_with_its_cause(stall, cause, name):
     assert analysis.phases.bound[0] == "compute"
     # Nor does it set a gain: a typical step goes from 1,000 to 600 us.
     assert gpuscope.whatif(load(s), scale={"expert_gemm": 0.5}).speedup == pytest.approx(1 / 0.6, rel=1e-3)
+
+
+def steady_loop(host_us, sync_lag=1, steps=12):
+    """A small kernel, `host_us` of Python, then experts of 3 ms. The host awaits the step `sync_lag` before."""
+    s, now, free, done = Sketch(), 0, 0, []
+    s.header["synthetic"] = True
+
+    def launch(name, us, **args):
+        nonlocal now, free
+        start = max(now + 3, free + 1)
+        s.kernel(name, start, free := start + us, now + 1, **args)
+        now += 3
+
+    for step in range(steps):
+        began = now
+        launch(NORM, 2)
+        now += host_us
+        launch(EXPERTS, 3_000)
+        launch(us=2, **DOWNLOAD)
+        s.mark(DECODE, began, now)
+        done.append(free)
+        if step >= sync_lag:
+            s.call("cudaEventSynchronize", now + 1, now := max(now + 3, done[step - sync_lag] + 2))
+    return s
+
+
+def test_a_slow_host_in_an_overlapping_loop_sets_the_pace():
+    # Each step's last kernel holds up the next one's first, but that holds up nothing.
+    analysis = gpuscope.analyze(load(steady_loop(5_000)))
+    assert analysis.phases.bound[0] == "host"
+    assert not len(analysis.outliers)
+
+
+@pytest.mark.parametrize("sync_lag", [1, 2, 99], ids=["overlap", "deeper", "no_sync"])
+def test_a_download_that_ends_during_the_hosts_work_does_not_end_that_work(sync_lag):
+    before = load(steady_loop(2_600, sync_lag))
+    assert gpuscope.whatif(before, scale={"expert_gemm": 0.5}).predicted_step_ns >= 2_600 * US
+
+
+@pytest.mark.parametrize("neighbour", [{"grid": [64, 1, 1]}, {"grid": None}, {"category": "gpu_memset"}])
+def test_nothing_from_outside_delays_a_running_graph_across_a_small_gap(neighbour):
+    s = Sketch()
+    graph = s.call("cudaGraphLaunch", 0, 5)
+    s.kernel(EXPERTS, 7, 1_000, by=graph)
+    s.kernel(EXPERTS, 1_012, 2_000, by=graph)
+    s.kernel(NORM, 1_002, 1_011, launch=995, stream=20, **neighbour)
+    assert causes(s) == {"compute": 1_981, "launch": 12}
+
+
+@pytest.mark.parametrize(
+    "copy",
+    [
+        {"name": "__amd_rocclr_copyBuffer"},
+        {"name": "Memcpy HtoD (Host -> Device)", "category": "gpu_memcpy", "stream": 2},
+        None,
+    ],
+    ids=["as_a_kernel", "on_another_stream", "unrecorded"],
+)
+def test_a_copy_call_that_outlasts_the_device_waited_for_it(copy):
+    s = Sketch()
+    s.kernel(EXPERTS, 3, 1_003, launch=0)
+    call = s.call("hipMemcpyAsync", 5, 1_010)
+    if copy:
+        s.kernel(start=1_004, end=1_008, by=call, **copy)
+    s.kernel(GEMM, 1_023, 1_100, launch=1_020)
+    found = gpuscope.whatif(load(s), scale={"expert_gemm": 0.5}, window="all")
+    assert found.baseline_ns - found.predicted_ns == 500 * US

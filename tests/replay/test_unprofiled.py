@@ -95,3 +95,32 @@ def test_the_planner_starts_from_the_step_without_the_profiler(tmp_path):
     assert profiled.phase_ns() > 1.5 * plain.phase_ns()
     steps = worker_steps(gpuscope.load(profiled.write(tmp_path))._predictor("steps"))
     assert sorted(steps.ns[steps.decodes])[9] == pytest.approx(plain.phase_ns(), rel=0.1)
+
+
+def test_a_graph_that_is_fed_node_by_node_loses_the_gaps():
+    s = Sketch()
+    for step in range(4):
+        now = 5_000 * step
+        s.mark(DECODE, now, now + 4_001)
+        graph = s.call("hipGraphLaunch", now + 1, now + 4_000)
+        for node in range(20):
+            s.kernel(GEMM, now + 10 + 200 * node, now + 110 + 200 * node, by=graph)
+        s.call("hipStreamSynchronize", now + 4_002, now + 4_004)
+    # Twenty nodes of 100 us with the usual gaps, and then 1 ms of Python.
+    assert phase(s)["unprofiled_ns"] == pytest.approx((2_000 + 19 * 2.1 + 1_000) * US, rel=0.01)
+
+
+def test_a_wait_for_a_peer_out_of_view_holds_that_peers_profiler(tmp_path):
+    loop = Loop(graphs=None, gpu=0.05, ranks=2, steps=8, profiler=replace(COSTLY, op_ns=4_000, call_ns=4_000))
+    served = serve(loop)
+    found = gpuscope.analyze(served.write(tmp_path)[0]).phases
+    assert found.unprofiled_ns[0] == pytest.approx(serve(loop.unprofiled()).phase_ns(), rel=0.05)
+
+
+def test_most_kernels_missing_means_no_verdict():
+    s = eager()
+    for place in range(100):
+        s.call("cudaLaunchKernel", 5_000 + 2 * place, 5_001 + 2 * place)
+    analysis = gpuscope.analyze(load(s))
+    assert (analysis.phases.bound[0], analysis.recommendations) == (None, ())
+    assert "Most kernels are missing, so there is no verdict" in " ".join(repr(analysis).split())
