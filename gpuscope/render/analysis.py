@@ -41,6 +41,12 @@ _VERDICTS = {
     "launch": "{it} is launch-bound: launches and the host are {share} of the critical path",
     "copy": "{it} is copy-bound: memory copies are {share} of the critical path",
 }
+_NO_VERDICT = {
+    "most_kernels_missing": "Most kernels are missing",
+    "other_device": "This device's waits are not understood",
+    "path_disagrees": "The path and the GPU disagree",
+    "missing_stages": "The host may be waiting for a pipeline stage that is out of view",
+}
 _ON_CPU = {
     "compute": "The pace{of} is set by torch's ops: they are {share} of the critical path",
     "host": "{it} is host-bound: Python is {share} of the critical path",
@@ -119,10 +125,9 @@ def pace(analysis: "Analysis", phase: str | None, name: str = "") -> str:
     assert part
     path = part.unprofiled_path
     if path.bound is None:
-        why = (
-            "The path and the GPU disagree"
-            if part._pace.contradicted
-            else "The trace does not explain most of it"
+        codes = set(analysis.health["code"]) - ({"path_disagrees"} if not part._pace.contradicted else set())
+        why = next(
+            (why for code, why in _NO_VERDICT.items() if code in codes), "Most of the time is unexplained"
         )
         return f"{why}, so there is no verdict{f' on {name}' * bool(name)}."
     share = sum(path.cause_ns[cause] for cause in _CAUSES[path.bound]) / path.length_ns

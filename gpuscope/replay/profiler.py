@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from gpuscope.analysis.arrays import NEVER, at, groups, median, named, sum_by
+from gpuscope.analysis.arrays import NEVER, at, groups, median, named, previous_in_group, sum_by
 from gpuscope.analysis.idle import MOST_GAP_NS
 from gpuscope.analysis.intervals import Intervals
 from gpuscope.analysis.launches import PROFILER_WORK
@@ -119,7 +119,7 @@ def price_unseen_peers(edges: Edges, timeline: Timeline, matching: Matching) -> 
     """Peers out of view were profiled too. Where hosts set the pace, a wait for one holds that cost.
 
     The quickest of a collective's repeats is taken to have waited for nobody. A peer's profiler is taken to
-    cost what this one's does, and that comes out of a step's waiting and starving alike.
+    cost what this one's does, and that comes out of the waits.
     """
     ops, steps = timeline.ops, timeline.steps
     if len(timeline.processes) >= timeline.world_size or timeline.on_cpu:
@@ -128,12 +128,14 @@ def price_unseen_peers(edges: Edges, timeline: Timeline, matching: Matching) -> 
     paced = (starved > _HOST_PACED * (steps.end - steps.start)) & ~steps.of_phase(Phase.UNKNOWN)
     unseen = ops.plays(Role.COMMUNICATION) & ~ops.has(Trait.ONE_SIDED) & (matching.collective == MISSING)
     rows = np.flatnonzero(unseen & at(paced, ops.step, False))
+    # A graph's first collective brings the ranks together. The later ones wait for uneven work alone.
+    rows = rows[previous_in_group(ops.launch[rows]) == MISSING]
     step, wait = ops.step[rows], edges.lag[rows].astype(float)
     for group in groups(ops.name[rows], ops.blocks[rows], steps.phase[step], steps.tokens[step]):
         wait[group] = (wait[group] - np.percentile(wait[group], _QUICKEST)).clip(0)
     host = edges.take(np.isin(edges.link, (Link.HOST, Link.CALL, Link.BEFORE_WAIT)))
     cost = sum_by(timeline.calls.step[host.call], host.profiler.clip(0), len(steps))
-    share = np.minimum(cost / np.maximum(starved + sum_by(step, wait, len(steps)), 1), 1)
+    share = np.minimum(cost / np.maximum(sum_by(step, wait, len(steps)), 1), 1)
     edges.profiler[rows] = share[step] * wait
 
 

@@ -107,7 +107,7 @@ def test_an_outlier_is_reported_apart_with_its_cause(stall, cause, name):
 
 
 def steady_loop(host_us, sync_lag=1, steps=12):
-    """A small kernel, `host_us` of Python, then experts of 3 ms. The host awaits the step `sync_lag` before."""
+    """A small kernel, `host_us` of Python, and experts of 3 ms. It awaits the step `sync_lag` before."""
     s, now, free, done = Sketch(), 0, 0, []
     s.header["synthetic"] = True
 
@@ -134,7 +134,7 @@ def test_a_slow_host_in_an_overlapping_loop_sets_the_pace():
     # Each step's last kernel holds up the next one's first, but that holds up nothing.
     analysis = gpuscope.analyze(load(steady_loop(5_000)))
     assert analysis.phases.bound[0] == "host"
-    assert not len(analysis.outliers)
+    assert list(analysis.outliers.step) == [0]  # it fills the queue. The last, which drains it, is none.
 
 
 @pytest.mark.parametrize("sync_lag", [1, 2, 99], ids=["overlap", "deeper", "no_sync"])
