@@ -89,7 +89,8 @@ def peers(analysis: "Analysis") -> Rows:
     ):
         late = next(iter(table.to_dict("records")), None)
         if late and late["caused_ns"] > _NOTABLE * path.length_ns:
-            reason = late["reason"] if late["reason"] == "started later" else f"more time in {late['reason']}"
+            plain = {"started later": "started later", "its pipeline stage": "they need its stage's output"}
+            reason = plain.get(late["reason"], f"more time in {late['reason']}")
             yield (
                 title,
                 f"rank {late['rank']} came last {count(late['times_last'], 'time')} ({reason}), and kept "
