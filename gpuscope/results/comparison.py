@@ -86,6 +86,8 @@ class _Side:
     roles: pd.DataFrame
     kernels: pd.DataFrame
     steps: int = field(default=1, kw_only=True)  # with those that set no step time, and so have no row
+    # Each step from its first op to its last. None if that is all there is, as no step has a successor.
+    without_gaps: pd.DataFrame | None = field(default=None, kw_only=True)
     marked_steps: int = field(default=0, kw_only=True)  # within the one row of a whole trace
 
 
@@ -103,6 +105,7 @@ def diff(before: Paths | Recording, after: Paths | Recording, *, window: str = "
             recordings[1].source, cause, "Compare recordings of the same phase, or use --window all."
         )
 
+    gapless = list(_drop_unmatched_gaps(old, new))
     judged = tuple(_judged(phase, old.get(phase), new.get(phase)) for phase in old | new)
     shared = [each.phase for each in judged if each.slowdown]
 
@@ -118,7 +121,9 @@ def diff(before: Paths | Recording, after: Paths | Recording, *, window: str = "
     first, second = (recording.environment for recording in recordings)
     differences = [{"key": k, "before": first.get(k), "after": second.get(k)} for k in sorted(first | second)]
     health = [
-        health_frame([(None, each) for each in _caveats(recordings, judged)]).assign(side="both"),
+        health_frame([(None, each) for each in (*gapless, *_caveats(recordings, judged))]).assign(
+            side="both"
+        ),
         recordings[0].health.assign(side="before"),
         recordings[1].health.assign(side="after"),
     ]
@@ -133,6 +138,20 @@ def diff(before: Paths | Recording, after: Paths | Recording, *, window: str = "
         any(recording.on_cpu for recording in recordings),
         judged,
     )
+
+
+def _drop_unmatched_gaps(old: dict[str, _Side], new: dict[str, _Side]) -> Iterator[Finding]:
+    """A lone step lacks the time until the next one, so the other side's steps must go without it too."""
+    for phase in [phase for phase in old if phase in new]:
+        for sides, other in ((old, new), (new, old)):
+            if (spans := sides[phase].without_gaps) is not None and other[phase].without_gaps is None:
+                sides[phase] = replace(sides[phase], step=spans)
+                yield Finding(
+                    "gaps_left_out",
+                    f"On one side no step follows a {step_name(phase)}, so both are timed from their first "
+                    "op to their last. A change in the time between steps goes unseen.",
+                    "Record several steps on both sides.",
+                )
 
 
 def _profiler_costs(recordings: tuple[Recording, Recording]) -> Iterator[Finding]:
@@ -276,6 +295,9 @@ def _sides(recording: Recording, window: str) -> dict[str, _Side]:
             *(table.set_axis(mine.tokens[table.index]) for table in (side.step, side.causes)),
             *(table.set_axis(steps.tokens[table.index]) for table in (side.roles, side.kernels)),
             steps=len(own.phases[phase]),
+            without_gaps=pd.DataFrame({"step": ops.finish[mine.last_op] - mine.start}, mine.tokens)
+            if (mine.next_op != MISSING).any()
+            else None,
         )
     return sides
 
