@@ -21,8 +21,9 @@ _TIMES, _RECORDING = "times.json", "before"
 def measure(cases: Sequence[Case], folder: Path, pairs: int) -> None:
     """Leaves each case's recording and times in a folder of its own."""
     # The ranks must be able to import this package's changes to the kernels.
+    # The root comes last, or its gpuscope/ would shadow one that is installed on the path.
     root = str(Path(__file__).parents[2])
-    os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, (root, os.environ.get("PYTHONPATH"))))
+    os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, (os.environ.get("PYTHONPATH"), root)))
     for _, alike in groupby(sorted(cases, key=_processes), _processes):
         _measure(list(alike), folder, pairs)
 
