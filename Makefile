@@ -1,8 +1,10 @@
 PYTHON ?= python3
 BIN := .venv/bin
 READY := .venv/.ready
+STAND_IN ?= .venv-stand-in
+STAND_IN_PYTHON ?= python3.12
 
-.PHONY: demo test gpu-check wheel-check lint types
+.PHONY: demo test gpu-pack gpu-check gpu-rehearsal wheel-check lint types
 
 demo: $(READY)
 	$(BIN)/gpuscope demo
@@ -10,9 +12,23 @@ demo: $(READY)
 test: $(READY)
 	$(BIN)/pytest -n 2 --dist loadfile
 
-# OUT names the folder for its traces and figures.
-gpu-check: $(READY)
-	$(BIN)/python benchmarks/gpu_check.py $(if $(OUT),-o "$(OUT)")
+# What an offline GPU machine lacks. These wheels are pure Python, so they suit any machine.
+gpu-pack:
+	rm -rf gpu-check-wheels
+	$(PYTHON) -m pip download --quiet --no-deps --only-binary :all: -c constraints.txt -d gpu-check-wheels \
+		narwhals platformdirs plotly
+
+# It builds no environment, as there may be no network. OUT names the folder for its archive.
+gpu-check:
+	$(if $(wildcard $(READY)),$(BIN)/python,$(PYTHON)) -m benchmarks.gpu_check $(if $(OUT),-o "$(OUT)") $(ARGS)
+
+gpu-rehearsal: gpu-pack $(STAND_IN)/.ready
+	$(PYTHON) -m benchmarks.gpu_check.rehearsal $(STAND_IN)/bin/python $(ARGS)
+
+$(STAND_IN)/.ready: benchmarks/gpu_check/machine.txt
+	$(STAND_IN_PYTHON) -m venv $(STAND_IN)
+	$(STAND_IN)/bin/pip install --quiet -r $<
+	touch $@
 
 wheel-check: $(READY)
 	$(BIN)/python .ci/check_wheel.py

@@ -6,6 +6,13 @@ from hypothesis import settings
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=30, database=None)
 settings.load_profile("seeded")
 
+# These hold no GPU test, and import Dash, Playwright or Dask, which a GPU machine may lack.
+NO_GPU_TESTS = [Path(__file__).parent / name for name in ("dashboards", "interface/test_cluster.py")]
+
+
+def pytest_ignore_collect(collection_path, config):
+    return True if config.option.markexpr == "gpu" and collection_path in NO_GPU_TESTS else None
+
 
 @pytest.fixture(autouse=True)
 def private_cache(tmp_path_factory, monkeypatch):
