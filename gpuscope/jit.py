@@ -1,19 +1,33 @@
-"""Compiles the few loops that cannot be vectorised, once per installation."""
+"""Compiles the few loops that cannot be vectorised, once per installation.
+
+Every private name of numba is used here, and one that a release lacks costs only time.
+"""
 
 import logging
 import zlib
 from collections.abc import Callable, Sequence
 from contextlib import suppress
+from importlib import import_module
 from pathlib import Path
 from types import ModuleType
 from typing import Any, TypeVar, cast
 
 import numba
 from numba.core import event
-from numba.core.caching import FunctionCache
-from numba.core.runtime import rtsys
 
 F = TypeVar("F", bound=Callable[..., Any])
+
+
+def _internal(module: str, name: str) -> Any:
+    try:
+        return getattr(import_module(f"numba.core.{module}"), name, None)
+    except ImportError:
+        return None
+
+
+_FunctionCache = _internal("caching", "FunctionCache")
+_options = _internal("cpu", "CPUTargetOptions")
+_runtime = _internal("runtime", "rtsys")
 
 
 class _Announcer(event.Listener):  # type: ignore[misc]
@@ -32,7 +46,7 @@ class _Announcer(event.Listener):  # type: ignore[misc]
 event.register("numba:compile", _Announcer())
 
 
-class _Cache(FunctionCache):  # type: ignore[misc]
+class _Cache(_FunctionCache or object):  # type: ignore[misc]
     """numba's disk cache, made quick to open and harmless when it is damaged or full."""
 
     def __init__(self, function: Callable[..., Any], uses: Sequence[ModuleType]) -> None:
@@ -47,7 +61,7 @@ class _Cache(FunctionCache):  # type: ignore[misc]
         # numba would first import its whole compiler, which takes half a second and 40 MB.
         # Finished code needs only the memory allocator.
         with suppress(Exception):
-            rtsys.initialize(context)
+            _runtime.initialize(context)
             return self._load_overload(signature, context)
         with suppress(Exception):  # numba's own way, should its internals have moved
             return super().load_overload(signature, context)
@@ -60,13 +74,22 @@ class _Cache(FunctionCache):  # type: ignore[misc]
             super().save_overload(signature, compiled)
 
 
+def lean(allocates: bool) -> dict[str, bool]:
+    """The options that leave out code which we never run."""
+    wanted = {"no_cfunc_wrapper": True, "_nrt": allocates}
+    return {name: value for name, value in wanted.items() if hasattr(_options, name)}
+
+
 def jit(function: F, *, uses: Sequence[ModuleType] = (), allocates: bool = True) -> F:
     """Compile on first use, without the GIL. A read-only install caches in the user's folder.
 
     numba recompiles only when the function's own file changes, so `uses` names the other modules
     whose code or constants it takes in. A function that never `allocates` skips reference counting.
     """
-    compiled = numba.njit(nogil=True, no_cfunc_wrapper=True, _nrt=allocates)(function)
-    with suppress(RuntimeError, OSError):  # no writable folder anywhere: compile in each process
-        compiled._cache = _Cache(function, uses)
+    compiled = numba.njit(nogil=True, **lean(allocates))(function)
+    with suppress(RuntimeError, OSError, TypeError):  # as with no writable folder: compile in each process
+        if hasattr(_FunctionCache, "_index_key") and hasattr(compiled, "_cache"):
+            compiled._cache = _Cache(function, uses)
+        elif not uses:  # numba's public cache would keep stale code
+            compiled = numba.njit(nogil=True, cache=True, **lean(allocates))(function)
     return cast(F, compiled)

@@ -11,6 +11,8 @@ import numpy as np
 from numba.extending import register_jitable
 from numpy.typing import NDArray
 
+from gpuscope.jit import lean
+
 F = TypeVar("F", bound=Callable[..., Any])
 Text = NDArray[np.uint8]
 
@@ -31,11 +33,11 @@ _FULL = 9 * 10**17  # one more digit could overflow
 
 def part(function: F) -> F:
     """A piece of the scanner. None allocates, and counting references would double their time."""
-    return cast(F, register_jitable(_nrt=False, no_cfunc_wrapper=True)(function))
+    return cast(F, register_jitable(**lean(allocates=False))(function))
 
 
 def inlined(function: F) -> F:
-    return cast(F, register_jitable(_nrt=False, no_cfunc_wrapper=True, forceinline=True)(function))
+    return cast(F, register_jitable(**lean(allocates=False), forceinline=True)(function))
 
 
 @inlined
