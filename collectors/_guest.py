@@ -19,9 +19,11 @@ from typing import Any
 import torch
 
 from gpuscope.collectors import _marks, marks
+from gpuscope.collectors._captures import any_capturing, capturing
 from gpuscope.collectors._command import NOTE
 from gpuscope.collectors._model_steps import Batch, ModelCalls
-from gpuscope.collectors._session import Saved, Session, capturing, warn
+from gpuscope.collectors._session import Saved, Session, warn
+from gpuscope.collectors._torch import when_cuda_starts
 from gpuscope.collectors._window import Window
 
 # Ignored by default, so one that arrives late does no harm.
@@ -51,9 +53,8 @@ def attend(order: dict[str, Any]) -> None:
     if window.stacks and window.steps:
         return  # start-up's imports would flood the trace with frames, so this waits for a step
     # Recording earlier would start CUDA, and a process that has done so cannot fork workers that use it.
-    cuda: Any = torch.cuda
-    if cuda.device_count():
-        cuda._lazy_call(lambda: guest.open_when_due())
+    if torch.cuda.device_count():
+        when_cuda_starts(lambda: guest.open_when_due())
     elif order["delay"]:
         guest.open_when_due()
     else:
@@ -139,6 +140,9 @@ class _Guest(Session):
             inferred.__exit__(None, None, None)
         return inferred is not None
 
+    def _must_stop(self) -> bool:
+        return self._terminated or super()._must_stop()
+
     def _on_full(self) -> None:
         """A server may never exit, so the trace is saved now."""
         if threading.current_thread().name == "gpuscope-clock":
@@ -172,7 +176,7 @@ class _Guest(Session):
                 os.kill(os.getpid(), number)
 
     def _on_main_thread(self, action: Callable[[], None], after_s: float) -> None:
-        """Only the program's own thread can tell that it is not importing, or capturing a graph."""
+        """Only the program's own thread can tell that it is not importing or compiling."""
 
         def nudge() -> None:
             time.sleep(max(after_s, 0))
@@ -186,7 +190,7 @@ class _Guest(Session):
         threading.Thread(target=nudge, name="gpuscope-nudge", daemon=True).start()
 
     def _on_nudge(self, number: int, frame: FrameType | None) -> None:
-        if self._wanted and not _busy(frame) and not capturing():
+        if self._wanted and not _busy(frame) and not any_capturing():
             action, self._wanted = self._wanted, None
             action()
 

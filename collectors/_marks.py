@@ -6,8 +6,8 @@ from functools import lru_cache
 from typing import Any
 
 import torch
-from torch._C._autograd import _record_function_with_args_enter, _record_function_with_args_exit
-from torch.autograd import profiler
+
+from gpuscope.collectors._torch import enter_span, exit_span, flag
 
 UNDER_NSIGHT = "NSYS_PROFILING_SESSION_ID" in os.environ
 # NVTX finds its tool through this variable, and does nothing without one. A CPU build raises instead.
@@ -20,19 +20,17 @@ _SAFE = {ord('"'): "'", ord("\\"): "/", **dict.fromkeys((*range(32), 127), " ")}
 
 
 class _Span:
-    """What `record_function` records, without its two trips through the dispatcher."""
-
     __slots__ = ("_name",)
 
     def __init__(self, name: str) -> None:
         self._name = name
 
     def __enter__(self) -> None:
-        _open[self] = _record_function_with_args_enter(self._name)
+        _open[self] = enter_span(self._name)
 
     def __exit__(self, *error: object) -> None:
         if (handle := _open.pop(self, None)) is not None:
-            _record_function_with_args_exit(handle)
+            exit_span(handle)
 
 
 class _NvtxSpan(_Span):
@@ -51,7 +49,7 @@ def mark(name: str) -> AbstractContextManager[None]:
     """The span `gpuscope::<name>`."""
     if NVTX:
         return _NvtxSpan(_label(name))
-    return _Span(_label(name)) if profiler._is_profiler_enabled else _NOTHING
+    return _Span(_label(name)) if flag._is_profiler_enabled else _NOTHING
 
 
 def step_mark(

@@ -2,17 +2,16 @@
 
 import gc
 import json
+import logging
 import tempfile
 import time
 from contextlib import suppress
 from pathlib import Path
 
 import torch
-from torch._C._autograd import _profiler_enabled
-from torch._C._profiler import _ExperimentalConfig
 from torch.profiler import ProfilerActivity, profile
 
-from gpuscope.collectors import _marks
+from gpuscope.collectors import _captures, _marks, _torch
 from gpuscope.collectors._export import BEGIN, Contents, is_whole, pack
 from gpuscope.collectors.nvml import devices_in_use
 from gpuscope.errors import InputError
@@ -20,12 +19,17 @@ from gpuscope.errors import InputError
 # Torch prints a warning for any smaller set, even of activities that are not being recorded.
 _EVERYTHING = (ProfilerActivity.CPU, ProfilerActivity.CUDA, ProfilerActivity.XPU)
 _DRAIN_S = 0.02
+_LOSSES = {
+    "enable_cuda_sync_events": "waits between streams are inferred",
+    "profile_all_threads": "only this thread is recorded, and only its steps bound the recording",
+}
 
 
 class Recorder:
     """Records steps `skip` to `skip + steps - 1`. Call `reach` between steps, and `save` after the last.
 
     With `all_threads`, every thread's operators are recorded, and any thread may call these methods.
+    During a graph capture, nothing here waits for the device. Starting and stopping are the caller's to time.
     """
 
     def __init__(
@@ -41,14 +45,20 @@ class Recorder:
         refuse_second_profiler(cuda)
         self._first, self._end = skip, skip + steps
         self._prepared = self._started = self.paused = False
+        self.on_device = False  # whether the device's side still collects, as it may after a pause
         self._cuda, self._all_threads = cuda, all_threads
+        options, missing = _torch.profiler_options(
+            enable_cuda_sync_events=cuda, profile_all_threads=all_threads
+        )
+        for name in sorted(missing):
+            logging.getLogger("gpuscope").warning(
+                "gpuscope: this torch lacks %s, so %s.", name, _LOSSES[name]
+            )
         self._profile = profile(
             activities=[ProfilerActivity.CPU, *[ProfilerActivity.CUDA] * cuda],
             record_shapes=shapes,
             with_stack=stacks,
-            experimental_config=_ExperimentalConfig(
-                enable_cuda_sync_events=True, profile_all_threads=all_threads
-            ),
+            **options,
         )
 
     def reach(self, step: int) -> None:
@@ -60,7 +70,8 @@ class Recorder:
             self._prepared = True
         if step >= self._first and not self._started:
             self._profile.start_trace()
-            self._started = True
+            self._started = _torch.recording = True
+            self.on_device = self._cuda
         if step >= self._end and not self.paused:
             self.synchronise()
             # Stopping takes about a second for 40,000 events, so it waits until the program is done.
@@ -68,21 +79,30 @@ class Recorder:
 
     def synchronise(self) -> None:
         # A CUDA error is the program's own, and it will meet it again.
-        with suppress(RuntimeError):
+        with _captures.lock, suppress(RuntimeError):
             # Not the current device: on another thread that is GPU 0, where a sync would make a context.
-            for device in devices_in_use() if self._cuda else ():
+            for device in devices_in_use() if self._cuda and not _captures.any_capturing() else ():
                 torch.cuda.synchronize(device)
 
     def pause(self, host_only: bool = False) -> None:
-        """For good: torch cannot resume a profiler of all threads."""
-        if self._started and not self.paused:
-            self.paused = True
-            self._profile.toggle_collection_dynamic(False, _EVERYTHING[: 1 if host_only else None])
+        """For good: torch cannot resume a profiler of all threads.
+
+        Kineto waits for the current device. While that would spoil a capture or make a context, only the
+        host's side is paused, and a later call does the rest.
+        """
+        with _captures.lock:
+            if self.on_device and not host_only and devices_in_use() and not _captures.any_capturing():
+                self.paused, self.on_device = True, False
+                with _captures.on_device_in_use():
+                    self._profile.toggle_collection_dynamic(False, _EVERYTHING)
+            elif self._started and not self.paused:
+                self.paused = True
+                self._profile.toggle_collection_dynamic(False, _EVERYTHING[: 1 if self._cuda else None])
 
     def begin(self, afresh: bool) -> None:
         """Says that the part worth keeping begins. With `afresh`, the file leaves out what came before."""
         # Torch notes the ranks only when it starts, which may have been before they were set up.
-        if job := self._profile._get_distributed_info():  # type: ignore[no-untyped-call]
+        if job := _torch.distributed_info(self._profile):
             self._profile.add_metadata_json("distributedInfo", json.dumps(job, default=int))
         if afresh:
             self.synchronise()
@@ -98,13 +118,14 @@ class Recorder:
         _marks.end_all()
         if self._all_threads:
             time.sleep(_DRAIN_S)
-        self._started = False
+        self._started = self.on_device = _torch.recording = False
         inner = self._profile.profiler
         if inner is not None:
             # Torch would wait for the GPU once more: for the wrong one on another thread, and after a CUDA
             # error by raising, with the profiler left running.
             inner.use_device = None
-        self._profile.stop_trace()
+        with _captures.on_device_in_use():
+            self._profile.stop_trace()
 
     def save(self, path: Path, only_warm_up: bool = False) -> Contents:
         """Writes a gzipped Kineto trace that names neither this host nor a folder on it."""
@@ -138,7 +159,7 @@ def end_programs_spans() -> None:
 
 def refuse_second_profiler(cuda: bool) -> None:
     # A second profiler silently takes over, and exporting the first then crashes the process.
-    if torch.autograd.profiler._is_profiler_enabled or _profiler_enabled():
+    if _torch.profiling():
         raise InputError("torch.profiler", "another profiler is running", "Stop it before recording.")
     if cuda and _marks.UNDER_NSIGHT:
         remedy = "Use one of the two. Steps and spans reach Nsight Systems as NVTX ranges."

@@ -7,6 +7,7 @@ meanwhile: up to torch 2.13, a span that is open across a restart writes to free
 """
 
 import logging
+import math
 import os
 import threading
 import time
@@ -18,7 +19,8 @@ from typing import Any
 
 import torch
 
-from gpuscope.collectors import marks, nvml
+from gpuscope.collectors import _captures, _torch, marks, nvml
+from gpuscope.collectors._captures import any_capturing, await_none, capturing
 from gpuscope.collectors._core_wait import CoreWait
 from gpuscope.collectors._environment import environment
 from gpuscope.collectors._export import WARM_UP
@@ -31,9 +33,11 @@ from gpuscope.units import count
 
 _log = logging.getLogger("gpuscope")
 _inherited: list[Recorder] = []  # the parent's, in a forked child
-_LONGEST_WAIT_S = 1
+_SHORTEST_WAIT_S, _LONGEST_WAIT_S = 0.05, 1
 # A first step that autotunes could fill the GPU's record buffer before the window began.
 _COLD_STEP_S = 3
+# How long another thread's graph capture is waited for: by the clock, and by the program's own threads.
+_OVERRUN_S, _LONGEST_CAPTURE_S = 3, 30
 _NO_KERNELS = (
     "the trace has no GPU kernels, though this machine has a GPU. Likely causes: the work ran on the CPU or "
     "in another process; another tool (nsys, ncu) holds CUPTI; CUPTI is missing or does not match the "
@@ -59,37 +63,40 @@ def place() -> tuple[int, int]:
     return 0, 1
 
 
-def capturing() -> bool:
-    """Starting, stopping or waiting for the GPU would spoil a CUDA graph's capture."""
-    cuda: Any = torch.cuda
-    return bool(cuda.is_initialized() and cuda.is_current_stream_capturing())
-
-
 def warn(message: str) -> None:
     # Not `warnings`, which a program may have turned into errors.
     _log.warning("gpuscope: %s.", message.removesuffix("."))
 
 
 class Session:
-    """If anything was recorded, `deliver` is called once, with a function that saves it into a folder."""
+    """If anything was recorded, `deliver` is called once, with a function that saves it into a folder.
+
+    Its lock is the one that a graph capture needs in order to begin.
+    """
 
     def __init__(self, window: Window, deliver: Callable[[Callable[[Path], Saved]], None]) -> None:
         self.window, self._deliver = window, deliver
         self.kind = "step"  # how the current step is marked
         self.marked = self.closed = False
-        self._lock, self._ended = threading.RLock(), threading.Event()
+        self._lock, self._ended = _captures.lock, threading.Event()
         self._recorder: Recorder | None = None
         self._sidecars: Sidecars | None = None
         self._core_wait = CoreWait()
         self._rank = self._begun = self._open_steps = 0
         self._cuda = self._full = self._timed_out = self._recounted = False
+        self._overdue = self._giving_way = False
         self._deadline = 0.0
         self._prepare: Any = None
+        with self.guard():
+            _captures.watch()
 
     def open(self) -> None:
         with self.guard():
+            free = await_none(_LONGEST_CAPTURE_S)
             if self._recorder or self.closed:
                 return
+            if not free:
+                return warn("a CUDA graph is being captured, so recording begins only with a later step")
             while _inherited:
                 _inherited.pop().stop()
             self._cuda = torch.cuda.is_available()
@@ -110,9 +117,12 @@ class Session:
                 self.marked = True
                 self.recount()
             self._open_steps += marked
-            if capturing():
+            # Until the window has begun, a step may start or pause the profiler.
+            if capturing() or (self.window.steps and self._begun <= self.window.warmup and any_capturing()):
                 self.kind = "capture"
-            elif self.window.steps and not (self.closed or self._full):
+            elif not self.window.steps:
+                self.kind = "step"
+            elif not (self.closed or self._full):
                 self._count_step()
         return self.kind
 
@@ -120,7 +130,8 @@ class Session:
         with self._lock:
             self._open_steps -= marked
             if self.window.steps:
-                self._deadline = time.monotonic() + self.window.seconds
+                if self.kind != "capture":
+                    self._deadline = time.monotonic() + self.window.seconds
                 if self._begun >= self.window.warmup + self.window.steps and not self._open_steps:
                     with self.guard():
                         self._fill()
@@ -128,15 +139,18 @@ class Session:
     def recount(self) -> None:
         """What were taken for steps so far were not."""
         if self._begun and not self._full:
-            self._begun, self._recounted = 0, True
+            self._begun, self._recounted, self._overdue = 0, True, False
 
     def close(self) -> None:
         with self.guard():
+            free = self.closed or not self._recorder or await_none(_LONGEST_CAPTURE_S)
             if not self.closed:
                 self.closed = True
-                if self._recorder:
+                if self._recorder and (free or self._must_stop()):
                     self._deliver(self._save)
-            self._detach()
+                elif self._recorder:
+                    warn("the recording is lost: it ended during a CUDA graph capture, which saving spoils")
+            self._discard()
 
     def admit_another(self) -> None:
         """Called before the program opens a `profile` block."""
@@ -144,7 +158,7 @@ class Session:
 
     def forget(self) -> None:
         """In a forked child, where the profiler would go on collecting events that nobody saves."""
-        self._lock, self._ended, self.closed = threading.RLock(), threading.Event(), True
+        self._lock, self._ended, self.closed = _captures.lock, threading.Event(), True
         recorder, self._recorder = self._recorder, None
         with suppress(Exception):
             if recorder:
@@ -162,10 +176,29 @@ class Session:
                 cause = str(error) if isinstance(error, InputError) else f"{type(error).__name__}: {error}"
                 warn(f"recording failed, and the program goes on without it. {cause}")
                 self.closed = True
-                with suppress(Exception):
-                    if self._recorder:
-                        self._recorder.stop()
-                self._detach()
+                self._discard()
+
+    def _must_stop(self) -> bool:
+        """Even during a capture, though still with no wait for the device."""
+        return self._giving_way
+
+    def _discard(self) -> None:
+        """Stops the profiler, as soon as no capture is under way."""
+
+        def later() -> None:
+            time.sleep(_SHORTEST_WAIT_S)
+            with self._lock:
+                await_none(math.inf)
+                self._discard()
+
+        with suppress(Exception):
+            if self._recorder and any_capturing() and not self._must_stop():
+                self._pause()
+                return threading.Thread(target=later, name="gpuscope-stop", daemon=True).start()
+        with suppress(Exception):
+            if self._recorder:
+                self._recorder.stop()
+        self._detach()
 
     def _count_step(self) -> None:
         window, index = self.window, self._begun
@@ -223,28 +256,52 @@ class Session:
 
     def _watch(self) -> None:
         """Bounds the recording where steps do not: there are none, or they have stopped coming."""
-        while not self._ended.wait(min(max(self._deadline - time.monotonic(), 0.05), _LONGEST_WAIT_S)):
+        while not self._ended.wait(
+            min(max(self._deadline - time.monotonic(), _SHORTEST_WAIT_S), _LONGEST_WAIT_S)
+        ):
             with self.guard():
-                recorder, window = self._recorder, self.window
-                if self.closed or not recorder or recorder.paused or time.monotonic() < self._deadline:
-                    continue
-                if self._open_steps and window.steps and self._begun >= window.warmup:
-                    continue
-                self._timed_out = True
-                self._pause()
-                # Until the window has begun, its steps may yet come.
-                if self._begun > window.warmup or not window.steps:
-                    self._full = True
-                    self._ended.set()
-                    self._on_full()
+                if self._is_due():
+                    await_none(_OVERRUN_S)
+                # Steps may have come during that wait.
+                if self._is_due():
+                    self._expire()
+
+    def _is_due(self) -> bool:
+        recorder, window = self._recorder, self.window
+        if self.closed or not recorder:
+            return False
+        if recorder.paused:
+            return recorder.on_device
+        stepping = (
+            self._open_steps and window.steps and self._begun >= window.warmup and self.kind != "capture"
+        )
+        return self._overdue or (time.monotonic() >= self._deadline and not stepping)
+
+    def _expire(self) -> None:
+        assert self._recorder
+        if self._recorder.paused:
+            return self._recorder.pause()  # the device's side, which had to wait
+        self._timed_out = not self._overdue
+        self._pause()
+        # Until the window has begun, its steps may yet come.
+        if self._begun > self.window.warmup or not self.window.steps:
+            self._finish()
 
     def _fill(self) -> None:
-        if self._recorder and not (self._full or self.closed or capturing()):
-            self._full = True
+        if not self._recorder or self._full or self.closed:
+            return
+        self._overdue = any_capturing()  # then the clock does it
+        if not self._overdue:
             self._recorder.synchronise()
             self._pause()
+            self._finish()
+
+    def _finish(self) -> None:
+        assert self._recorder
+        self._full = True
+        if not self._recorder.on_device:
             self._ended.set()
-            self._on_full()
+        self._on_full()
 
     def _on_full(self) -> None:
         """Saving holds up the program, so by default it waits for `close`."""
@@ -270,7 +327,8 @@ class Session:
             warn(f"{ran}, so the trace holds cold steps and may be partial. Run more, or lower the warm-up")
         elif self._timed_out and window.steps and has_work:
             warn(f"recording ended after {window.seconds:g} s without a step")
-        if rank == self._rank:
+        # Saving the routing waits for the device.
+        if rank == self._rank and not any_capturing():
             self._sidecars.save(folder)
         try:
             described = environment(self._cuda)
@@ -283,17 +341,19 @@ class Session:
 
     def _watch_profilers(self, watch: bool) -> None:
         """A second profiler would take over silently, and the process would crash later. Ours gives way."""
-        profile: Any = torch.autograd.profiler.profile
-        prepare = self._prepare or profile._prepare_trace
+        profile, entrance = _torch.profiler_entrance()
+        prepare = self._prepare or getattr(profile, entrance)
 
-        def give_way(*args: object) -> None:
-            if not self._full:
+        def give_way(*args: object, **kwargs: object) -> None:
+            if not (self._full or self.closed):
                 warn("the program starts a profiler of its own, so this recording ends here")
+            self._giving_way = True
             end_programs_spans()
             self.close()
-            prepare(*args)
+            prepare(*args, **kwargs)
 
-        profile._prepare_trace, self._prepare = (give_way, prepare) if watch else (prepare, None)
+        setattr(profile, entrance, give_way if watch else prepare)
+        self._prepare = prepare if watch else None
 
     def _detach(self) -> None:
         self.kind, self._recorder = "step", None

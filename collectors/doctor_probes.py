@@ -9,10 +9,10 @@ from pathlib import Path
 
 import numpy as np
 import torch
-from torch._C._profiler import _ExperimentalConfig
 from torch.profiler import ProfilerActivity, profile, record_function
 
 from gpuscope.analysis.arrays import at, named, row_of
+from gpuscope.collectors._torch import hold_stream, profiler_options
 from gpuscope.readers import read_file
 from gpuscope.trace import MISSING, Ints, OpKind, Trace
 from gpuscope.trace.side import Calibration
@@ -20,8 +20,6 @@ from gpuscope.trace.side import Calibration
 # Well under the launch queue's depth, at which a launch would block.
 _KERNELS = 256
 _REPEATS = 15
-# Some 25 ms, in which the host queues every kernel that follows.
-_HOLD_CYCLES = 50_000_000
 _COPY_BYTES = 256 * 2**20
 _FEWEST_CASES = 10
 
@@ -31,8 +29,8 @@ def traced(cuda: bool) -> Iterator[list[Trace]]:
     """Profiles the block as a recording would. The list is filled when the block ends."""
     traces: list[Trace] = []
     activities = [ProfilerActivity.CPU, *[ProfilerActivity.CUDA] * cuda]
-    config = _ExperimentalConfig(enable_cuda_sync_events=True)
-    with profile(activities=activities, record_shapes=True, experimental_config=config) as profiler:
+    options, _ = profiler_options(enable_cuda_sync_events=True)
+    with profile(activities=activities, record_shapes=True, **options) as profiler:
         yield traces
     with tempfile.TemporaryDirectory() as folder:
         profiler.export_chrome_trace(str(file := Path(folder, "trace.json")))
@@ -58,7 +56,7 @@ def calibrate(device: int) -> tuple[Calibration, Trace]:
         with traced(cuda=True) as traces:
             profiled_launch, _, profiled_node = costs()
             for name, work in (("stream", eager), ("graph", many.replay)):
-                torch.cuda._sleep(_HOLD_CYCLES)  # type: ignore[no-untyped-call]
+                hold_stream(cell.device)
                 with record_function(f"probe::{name}"):
                     work()
                 torch.cuda.synchronize()

@@ -170,9 +170,10 @@ def _load() -> Any:
     # One that is still being imported has neither yet.
     if hasattr(torch, "compile") and hasattr(torch, "compiler"):
         from gpuscope.collectors import _marks as loaded
+        from gpuscope.collectors import _torch
 
         _marks, _compiling = loaded, torch.compiler.is_dynamo_compiling
-        _profiler = _UnderNvtx if loaded.NVTX else torch.autograd.profiler
+        _profiler = _UnderNvtx if loaded.NVTX else _torch.flag
     return _marks
 
 

@@ -82,7 +82,9 @@ def devices_in_use() -> dict[int, str]:
     torch = sys.modules.get("torch")
     if torch is None or not torch.cuda.is_initialized():
         return {}
-    used = filter(torch._C._cuda_hasPrimaryContext, range(torch.cuda.device_count()))
+    from gpuscope.collectors._torch import has_context
+
+    used = filter(has_context, range(torch.cuda.device_count()))
     return {device: str(torch.cuda.get_device_properties(device).uuid) for device in used}
 
 

@@ -12,6 +12,7 @@ import torch
 from torch import Tensor, nn
 from torch.utils.hooks import RemovableHandle
 
+from gpuscope.collectors._torch import compiled_wrappers
 from gpuscope.collectors.routing import note
 
 _LAYER = re.compile(r"\.(\d+)\.")
@@ -104,11 +105,12 @@ def _models() -> list[nn.Module]:
     base = getattr(sys.modules.get("transformers.modeling_utils"), "PreTrainedModel", None)
     if base is None or not any(map(_is_moe_class, _subclasses(nn.Module))):
         return []
-    kinds = set(_subclasses(base))
-    if compiler := sys.modules.get("torch._dynamo.eval_frame"):
-        kinds.add(compiler.OptimizedModule)
+    kinds = set(_subclasses(base)) | compiled_wrappers()
+    built = set(vars(nn.Module()))  # a module whose constructor failed early has none of these
     # An instance refers to its class. Testing `type` spares proxies the lookups of `isinstance`.
-    return [each for each in gc.get_referrers(*kinds) if type(each) in kinds and "_modules" in vars(each)]
+    return [
+        each for each in gc.get_referrers(*kinds) if type(each) in kinds and not built.isdisjoint(vars(each))
+    ]
 
 
 def _subclasses(kind: type) -> Iterator[type]:
