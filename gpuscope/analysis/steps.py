@@ -125,7 +125,9 @@ def _time_steps(steps: Steps, ops: Work, calls: HostCalls, paused: Mask) -> Step
     main = stream == np.argmax(np.bincount(stream, computing))
     busy_until = np.append(NEVER, max_by(ops.step[main], rows[main], size)[:-1])
     earliest = min_by(ops.step, rows, size)
-    first = min_by(np.where(rows > at(busy_until, ops.step), steps.awaiting(ops), MISSING), rows, size)
+    # A copy that nothing awaits may queue behind the last step's, so it opens no later step.
+    opening = np.where(ops.step == 0, 0, steps.awaiting(ops))
+    first = min_by(np.where(rows > at(busy_until, ops.step), opening, MISSING), rows, size)
     first = np.where(first == FOREVER, earliest, first)
 
     waiting = awaits_missing_work(ops, calls) & main

@@ -26,7 +26,7 @@ def test_misses_are_shown_and_counted():
         "| wrong | CPU | 1.10x (1.05-1.15) | 0.88x ± 0.02 | +25.0% | seen, outside, **wrong sign** |",
     ]
     assert list(score({"All": [HIT, WRONG, FAINT], "None": []}))[2:] == [
-        "| All | 3 | 4.0% | 25.0% | 1 of 2 | 1 of 3 | 2 of 3 |"
+        "| All | 3 | 4.0% | 13.6% | 25.0% | 1 of 2 | 1 of 3 | 2 of 3 |"
     ]
 
 
