@@ -23,6 +23,13 @@ def write_manifest(folder: Path, fields: Mapping[str, object]) -> None:
     (folder / MANIFEST).write_text(json.dumps({"format": FORMAT, **fields}, indent=1) + "\n")
 
 
+def publish(source: Path, folder: Path) -> None:
+    """Moves files in, the manifest last. Of a file that every rank writes, the first stays."""
+    for file in sorted(source.iterdir(), key=lambda file: file.name == MANIFEST):
+        if file.is_file() and not file.name.startswith(".") and not (folder / file.name).exists():
+            file.rename(folder / file.name)
+
+
 @contextmanager
 def new_run(folder: Path) -> Iterator[Path]:
     """Claims `folder` and yields a place to write. Its files move into `folder` if the block succeeds."""
@@ -75,10 +82,7 @@ class Share:
             raise _unwritable(folder, error) from error
 
     def publish(self, source: Path) -> None:
-        """Moves files in, the manifest last. Of a file that every rank writes, the first stays."""
-        for file in sorted(source.iterdir(), key=lambda file: file.name == MANIFEST):
-            if file.is_file() and not (self.folder / file.name).exists():
-                file.rename(self.folder / file.name)
+        publish(source, self.folder)
 
     def release(self) -> None:
         """The last rank to leave removes the claims, and the folder too if nothing was saved."""
@@ -86,8 +90,13 @@ class Share:
             self.staging.with_suffix(".done").touch()
             if self._count("*.done") >= self._ranks:
                 shutil.rmtree(self._claims.parent, ignore_errors=True)
-                if self._made:
-                    self.folder.rmdir()
+                self.remove_if_empty()
+
+    def remove_if_empty(self) -> None:
+        """Only a folder that this claim made."""
+        if self._made:
+            with suppress(OSError):
+                self.folder.rmdir()
 
     def await_peers(self, arrival_s: float, finish_s: float) -> None:
         """Waits briefly for ranks that may never record, and longer for those that are recording."""

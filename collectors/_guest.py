@@ -1,12 +1,10 @@
 """`gpuscope record` inside the recorded program, from the moment that it has imported torch."""
 
 import atexit
-import json
 import multiprocessing.util
 import os
 import signal
 import sys
-import tempfile
 import threading
 import time
 from collections.abc import Callable
@@ -20,9 +18,10 @@ import torch
 
 from gpuscope.collectors import _marks, marks
 from gpuscope.collectors._captures import any_capturing, capturing
-from gpuscope.collectors._command import NOTE
+from gpuscope.collectors._inbox import Inbox
 from gpuscope.collectors._model_steps import Batch, ModelCalls
 from gpuscope.collectors._session import Saved, Session, warn
+from gpuscope.collectors._signals import ENDING, held, on_main
 from gpuscope.collectors._torch import when_cuda_starts
 from gpuscope.collectors._window import Window
 
@@ -64,7 +63,7 @@ def attend(order: dict[str, Any]) -> None:
 class _Guest(Session):
     def __init__(self, window: Window, order: dict[str, Any]) -> None:
         super().__init__(window, self._hand_over)
-        self._inbox, self._due = Path(order["inbox"]), order["started"] + order["delay"]
+        self._inbox, self._due = Inbox(Path(order["inbox"])), order["started"] + order["delay"]
         self._inferred: AbstractContextManager[None] | None = None
         self._uncounted = 0
         self._pid, self._saving, self._terminated = os.getpid(), False, False
@@ -79,11 +78,13 @@ class _Guest(Session):
         with self.guard():
             if self._recorder or self.closed:
                 return
+            self._inbox.enter()
             super().open()
             atexit.register(self.close)
             # A forked worker leaves by os._exit, with no exit handlers but these.
             multiprocessing.util.Finalize(None, self.close, exitpriority=0)
-            self._handle(signal.SIGTERM, self._on_terminate)
+            for number in ENDING:
+                self._handle(number, self._on_terminate)
 
     def begin_step(self, marked: bool = True) -> str:
         with self.guard():
@@ -122,7 +123,7 @@ class _Guest(Session):
     def close(self) -> None:
         if os.getpid() != self._pid:
             return
-        with self._lock:
+        with held(), self._lock:
             if self._saving:  # a signal handler has interrupted this very method
                 return
             self._saving = True
@@ -130,9 +131,9 @@ class _Guest(Session):
                 self._end_inferred()
                 super().close()
             finally:
+                self._inbox.leave()
                 self._saving = False
-        if self._terminated:
-            os.kill(self._pid, signal.SIGTERM)
+        self._restore_signals()
 
     def _end_inferred(self) -> bool:
         inferred, self._inferred = self._inferred, None
@@ -151,28 +152,31 @@ class _Guest(Session):
             self.close()
 
     def _hand_over(self, save: Callable[[Path], Saved]) -> None:
-        folder = Path(tempfile.mkdtemp(prefix=f"process-{self._pid}-", dir=self._inbox))
-        (folder / ".note").write_text(json.dumps(asdict(save(folder)) | {"full": self._full}))
-        (folder / ".note").rename(folder / NOTE)
+        self._inbox.put(lambda folder: asdict(save(folder)) | {"full": self._full})
 
     def _detach(self) -> None:
         super()._detach()
-        if signal.getsignal(signal.SIGTERM) == self._on_terminate and _on_main():
-            signal.signal(signal.SIGTERM, signal.SIG_DFL)
+        self._restore_signals()
+
+    def _restore_signals(self) -> None:
+        for number in ENDING:
+            if signal.getsignal(number) == self._on_terminate and on_main():
+                signal.signal(number, signal.SIG_DFL)
 
     def _handle(self, number: int, handler: Callable[[int, FrameType | None], None]) -> None:
         """Only where the program has no handler of its own."""
         present = signal.getsignal(number)
-        if _on_main() and (present == signal.SIG_DFL or isinstance(getattr(present, "__self__", 0), _Guest)):
+        if on_main() and (present == signal.SIG_DFL or isinstance(getattr(present, "__self__", 0), _Guest)):
             signal.signal(number, handler)
 
     def _on_terminate(self, number: int, frame: FrameType | None) -> None:
         # A later handler of the program's may call the one that it replaced.
         if signal.getsignal(number) == self._on_terminate:
-            signal.signal(number, signal.SIG_DFL)
             self._terminated = True
-            self.close()
-            if not self._saving:
+            try:
+                self.close()
+            finally:
+                signal.signal(number, signal.SIG_DFL)
                 os.kill(os.getpid(), number)
 
     def _on_main_thread(self, action: Callable[[], None], after_s: float) -> None:
@@ -193,10 +197,6 @@ class _Guest(Session):
         if self._wanted and not _busy(frame) and not any_capturing():
             action, self._wanted = self._wanted, None
             action()
-
-
-def _on_main() -> bool:
-    return threading.current_thread() is threading.main_thread()
 
 
 def _busy(frame: FrameType | None) -> bool:

@@ -63,6 +63,11 @@ def record(
 
         outcome = record_command(output, command, window, delay or 0)
         status, traces = outcome.status, outcome.traces
+        if outcome.outlived:
+            late = f"gpuscope: a process outlives the command, and will add its trace to {output} itself."
+            print(late, file=sys.stderr)
+            if not traces:
+                _end_as(status)
         if not (traces or status):
             raise InputError(command[0], "it ended, and nothing was recorded", _NOTHING_RECORDED)
     else:

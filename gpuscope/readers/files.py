@@ -1,9 +1,11 @@
 """Turns the paths that a user gives into the files to read."""
 
 import glob
+import json
 import os
 import re
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from os import PathLike
 from pathlib import Path
@@ -14,6 +16,7 @@ from gpuscope.readers.names import natural, unpacked, without_stage
 _MERGED = re.compile(r"merged-(.+)\.trace\.json(\.gz)?")
 _LIKE_A_TRACE = re.compile(r"trace.*\.json|rank.*\.json|\.json\.gz$|\.sqlite|\.nsys-rep")
 DEEPEST = 3
+_STAGING = ".recording"
 
 
 @dataclass(frozen=True)
@@ -40,6 +43,9 @@ def list_files(paths: Sequence[str | PathLike[str]]) -> Listing:
             raise InputError(given, "there is no such file or folder", "Check the path.") from None
         except (OSError, ValueError) as error:
             raise unreadable(given, error) from None
+        if not found and (given / _STAGING).is_dir():
+            cause = "its recording is still going on, or was killed before it saved a trace"
+            raise InputError(given, cause, "Wait for the program to end, or record again into a new folder.")
         if not found:
             raise InputError(
                 given, "the folder holds no files", "Check where the profiler writes its traces."
@@ -96,8 +102,23 @@ def _listing(folder: Path, depth: int, unopened: list[Path]) -> list[Path]:
     below = [e for e in entries if depth and e.is_dir() and os.access(e, os.R_OK | os.X_OK)]
     if any(map(named_like_trace, files)):
         unopened += [each for each in below if any(map(named_like_trace, _listing(each, 1, [])))]
-        return files
-    return files + [file for each in below for file in _listing(each, depth - 1, unopened)]
+        return files + _stranded(folder, files)
+    found = [file for each in below for file in _listing(each, depth - 1, unopened)]
+    return files + _stranded(folder, files) + found
+
+
+def _stranded(folder: Path, files: list[Path]) -> list[Path]:
+    """Traces that were saved whole, but that a killed `gpuscope record` did not move into its folder."""
+    stepped: dict[Path, bool] = {}
+    with suppress(OSError):
+        for note in folder.glob(f"{_STAGING}/*/*/*/.saved.json"):
+            with suppress(ValueError, TypeError, KeyError):
+                if (saved := json.loads(note.read_text()))["has_work"]:
+                    stepped |= dict.fromkeys(note.parent.glob("rank*.json.gz"), bool(saved["stepped"]))
+    # Of several with one rank, the one that `record` would have kept comes last.
+    ranked = sorted(stepped, key=lambda trace: (stepped[trace], trace.stat().st_size))
+    traces = {trace.name: trace for trace in ranked}
+    return [traces[name] for name in sorted(traces.keys() - {file.name for file in files}, key=natural)]
 
 
 def _stand_in(file: Path, listed: list[Path]) -> Path | None:

@@ -1,8 +1,37 @@
 import gzip
 import json
+import os
+import signal
+import subprocess
+import sys
+import textwrap
 from pathlib import Path
 
 import pytest
+
+LOOPBACK = {"GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo"}
+
+
+@pytest.fixture
+def start(tmp_path):
+    started = []
+
+    def start(command, program="", environment=None, **options):
+        (tmp_path / "program.py").write_text(textwrap.dedent(program))
+        variables = {"OMP_NUM_THREADS": "1", "CUDA_VISIBLE_DEVICES": "", **LOOPBACK, **(environment or {})}
+        pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
+        started.append(
+            subprocess.Popen(
+                command, cwd=tmp_path, env=os.environ | variables, start_new_session=True, **pipes, **options
+            )
+        )
+        return started[-1]
+
+    yield start
+    for process in started:
+        with process:
+            if process.poll() is None:
+                os.killpg(process.pid, signal.SIGKILL)
 
 
 @pytest.fixture(scope="session")

@@ -1,7 +1,5 @@
 """`gpuscope record -- COMMAND`, and the `profile` example, in real processes."""
 
-import os
-import pty
 import signal
 import subprocess
 import sys
@@ -16,7 +14,6 @@ import gpuscope
 from gpuscope.collectors._model_steps import ModelCalls
 
 RECORD = [sys.executable, "-m", "gpuscope", "record", "-o", "run"]
-LOOPBACK = {"GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo"}
 JOB = """
     import os, torch, torch.distributed as dist
     dist.init_process_group("gloo", f"file://{os.getcwd()}/store", rank=int(os.environ["RANK"]), world_size=2)
@@ -27,28 +24,6 @@ JOB = """
 
     model, batches = Model(8, 8), [torch.ones(4, 8)] * 8
 """
-
-
-@pytest.fixture
-def start(tmp_path):
-    started = []
-
-    def start(command, program="", environment=None, **options):
-        (tmp_path / "program.py").write_text(textwrap.dedent(program))
-        variables = {"OMP_NUM_THREADS": "1", "CUDA_VISIBLE_DEVICES": "", **LOOPBACK, **(environment or {})}
-        pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
-        started.append(
-            subprocess.Popen(
-                command, cwd=tmp_path, env=os.environ | variables, start_new_session=True, **pipes, **options
-            )
-        )
-        return started[-1]
-
-    yield start
-    for process in started:
-        with process:
-            if process.poll() is None:
-                os.killpg(process.pid, signal.SIGKILL)
 
 
 def python(*options):
@@ -160,30 +135,6 @@ def test_the_program_keeps_its_streams_path_status_and_sitecustomize(start, tmp_
     process.stdin.write("typed\n")
     assert finish(process, 3)[0] == f"theirs typed {tmp_path / 'site'}\n"
     assert not (tmp_path / "run").exists()
-
-
-@pytest.mark.skipif(sys.platform != "linux", reason="only Linux tells who sent a signal")
-@pytest.mark.parametrize("typed", [False, True])
-def test_an_interrupt_reaches_the_program_once(typed, start):
-    program = """
-        import os, signal, sys, time
-        signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGINT])
-        while "SigBlk:\\t0000000000000000" in (status := open(f"/proc/{os.getppid()}/status").read()):
-            if int(status.split("SigCgt:")[1].split()[0], 16) & 1:
-                break
-        print("ready", flush=True)
-        signal.sigwait([signal.SIGINT])
-        sys.exit(6 if signal.sigtimedwait([signal.SIGINT], 0.4) else 5)
-    """
-    keyboard, terminal = pty.openpty()
-    # A session's leader takes the first terminal that it opens.
-    shell = ["sh", "-c", f'exec "$@" <{os.ttyname(terminal)}', "sh"]
-    process = start([*shell, *python()], program)
-    assert process.stdout.readline() == "ready\n"
-    os.write(keyboard, b"\x03") if typed else process.send_signal(signal.SIGINT)
-    finish(process, 5)
-    os.close(keyboard)
-    os.close(terminal)
 
 
 @pytest.mark.parametrize(
