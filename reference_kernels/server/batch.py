@@ -20,6 +20,7 @@ class Batch:
     prefills: list[tuple[int, int, int]]  # slot, start, end
     sampled: Tensor | None  # the rows that yield a token; None for all
     fixed: bool = False  # no shape may depend on the routing
+    in_slot_order: bool = False  # the decodes hold slots 0, 1, 2 and so on
 
 
 def token_table(chunks: list[Chunk], rows: int, spare_slot: int) -> Tensor:

@@ -12,6 +12,8 @@ class KvCache:
     def __init__(
         self, shape: Shape, slots: int, context: int, dtype: torch.dtype, device: torch.device
     ) -> None:
+        # cuDNN's attention builds a new plan for each new length, which here is nearly every step.
+        torch.backends.cuda.enable_cudnn_sdp(False)
         self.spare_slot, self.context = slots, context
         # Zeroed, because a mask does not hide a NaN.
         size = (shape.layers, 2, slots + 1, shape.kv_heads, context, shape.head_dim)
@@ -40,10 +42,10 @@ class KvCache:
         q = torch.unflatten(q, 1, (keys.shape[1], -1))
         parts, row = [], batch.decodes
         if row:
+            k, v = (c[:, :, : batch.decode_context] for c in (keys, values))
+            # Torch's attention takes no table of slots. Gathering them triples the cache's traffic.
+            k, v = (c[:row] if batch.in_slot_order else c.index_select(0, batch.slots[:row]) for c in (k, v))
             # The heads that share a KV head stand in for query positions, so the cache is read once.
-            k, v = (
-                c[:, :, : batch.decode_context].index_select(0, batch.slots[:row]) for c in (keys, values)
-            )
             parts.append(scaled_dot_product_attention(q[:row], k, v, decode_mask).flatten(1))
         for slot, start, end in batch.prefills:
             queries = q[row : row + end - start].permute(1, 2, 0, 3)

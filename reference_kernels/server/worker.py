@@ -33,8 +33,6 @@ def join(job: Job, rank: int, store: Path) -> None:
     cuda = job.settings.device == "cuda"
     if cuda:
         torch.cuda.set_device(rank)
-        # cuDNN's attention builds a new plan for each new length, which here is nearly every step.
-        torch.backends.cuda.enable_cudnn_sdp(False)
     if job.ranks > 1:
         # Plans are host tensors and go by gloo even beside GPUs. With no `device_id`, NCCL gives each
         # pair of ranks its own communicator for sends, so one slow receiver does not hold up another.

@@ -29,7 +29,6 @@ def build(phase: str, sizes: Sizes, device: torch.device) -> Callable[[], object
     if device.type == "cuda":
         # The per-expert loop waits for the device, and so cannot be captured.
         settings = Settings(device="cuda", dtype="bfloat16", experts="grouped", fused=True)
-        torch.backends.cuda.enable_cudnn_sdp(False)
     owners = [[0] * shape.experts] * shape.layers
     weights = Weights(shape, settings, device, owners, 0)
 
@@ -44,6 +43,7 @@ def build(phase: str, sizes: Sizes, device: torch.device) -> Callable[[], object
         # Attention over zeros would hand every request the same values.
         for slot in range(rows):
             cache.prefix(slot, sizes.context).normal_()
-        batch = Batch(tokens, torch.full_like(each, sizes.context - 1), each, rows, sizes.context, [], None)
+        last = torch.full_like(each, sizes.context - 1)
+        batch = Batch(tokens, last, each, rows, sizes.context, [], None, in_slot_order=True)
     model = Model(shape, weights, cache, choose_kernels(settings), owners, None)
     return lambda: model([batch]).argmax(-1)

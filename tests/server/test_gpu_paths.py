@@ -19,9 +19,21 @@ from torch.utils._pytree import tree_leaves
 from gpuscope.reference_kernels.server import model, worker
 from gpuscope.reference_kernels.server.job import plan_job
 from gpuscope.reference_kernels.server.launch import launch
+from gpuscope.reference_kernels.server.mail import Mail
 from gpuscope.reference_kernels.server.metrics import tokens_by_request
 from gpuscope.reference_kernels.server.model import Model
 from gpuscope.reference_kernels.server.run import record
+from gpuscope.reference_kernels.server.settings import Settings
+
+
+def test_a_replica_built_without_the_launcher_has_the_servers_attention_settings():
+    """As in the overhead benchmark."""
+    torch.backends.cuda.enable_cudnn_sdp(True)
+    inbox, outbox = os.pipe()
+    worker.build(plan_job(Settings(model="tiny", ranks=1, device="cpu")), 0, Mail(inbox, [outbox]))
+    os.close(inbox)
+    os.close(outbox)
+    assert not torch.backends.cuda.cudnn_sdp_enabled()
 
 
 class Tape(TorchDispatchMode):

@@ -7,6 +7,7 @@ from gpuscope.cli.interference_run import choose_tenants
 from gpuscope.collectors.sharing.cuda import partition_size
 from gpuscope.collectors.sharing.experiment import run_experiment
 from gpuscope.collectors.sharing.settings import GPU_MODES, Settings
+from gpuscope.reference_kernels.server import kv_cache
 from gpuscope.reference_kernels.tenants import Sizes, build
 from gpuscope.results.interference import summarise
 
@@ -18,6 +19,29 @@ def test_a_server_tenant_does_the_same_step_every_time(phase, tokens):
     step = build(phase, TINY, "cpu")
     first = step()
     assert (first.shape, first.tolist()) == ((tokens,), step().tolist())
+
+
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def test_the_decode_tenant_attends_over_its_cache_in_place(device, monkeypatch):
+    if device == "cuda" and not torch.cuda.is_available():
+        pytest.skip("no CUDA device")
+    calls, attend = [], kv_cache.KvCache.attend
+
+    def noting(cache, layer, batch, q, mask):
+        with torch.profiler.profile(profile_memory=True) as profile:
+            out = attend(cache, layer, batch, q, mask)
+        sizes = [max(each.cpu_memory_usage, each.device_memory_usage) for each in profile.events()]
+        calls.append((torch.stack([cache.prefix(slot, 2048)[layer] for slot in range(5)], 1), q, out, sizes))
+        return out
+
+    monkeypatch.setattr(kv_cache.KvCache, "attend", noting)
+    build("decode", Sizes("tiny", layers=1, batch=5, context=2048), device)()
+    [(cached, q, out, sizes)] = calls
+    assert 0 < max(sizes) < cached[0].nbytes / 2
+    k, v = cached.double().repeat_interleave(q.shape[1] // cached.shape[2], 2)
+    scores = torch.einsum("rhd,rhtd->rht", q.double(), k) / q.shape[2] ** 0.5
+    expected = torch.einsum("rht,rhtd->rhd", scores.softmax(-1), v).flatten(1)
+    torch.testing.assert_close(out.double(), expected, rtol=0, atol=1e-5 if device == "cpu" else 5e-3)
 
 
 @pytest.mark.parametrize(
