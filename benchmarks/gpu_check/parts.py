@@ -51,8 +51,9 @@ _EAGER, _GRAPHS = "../record-eager/run", "../record-graphs/run"
 PARTS = (
     # It goes first, so that the recordings carry its calibration. It also pays for the cold imports.
     Part("doctor", 45, _gpuscope("doctor --json")),
-    # Enough steps for NVML's energy counter. With two GPUs the skew shows as uneven ranks.
-    Part("record-eager", 35, _gpuscope("workload -o run --json --skew 1"), _words("--steps 60")),
+    # Enough steps for NVML's energy counter, and few enough for the archive.
+    # With two GPUs the skew shows as uneven ranks.
+    Part("record-eager", 35, _gpuscope("workload -o run --json --skew 1"), _words("--steps 30")),
     Part(
         "record-graphs",
         45,
