@@ -6,7 +6,7 @@ from dataclasses import replace
 import numpy as np
 
 from gpuscope.analysis.arrays import at
-from gpuscope.analysis.health import check_rank, has_stacks
+from gpuscope.analysis.health import check_rank
 from gpuscope.analysis.host import describe_host
 from gpuscope.analysis.idle import split_idle_time
 from gpuscope.analysis.layers import find_layers
@@ -46,7 +46,6 @@ def build_timeline(trace: Trace, rules: Rules) -> Timeline:
         trace.devices,
         trace.environment,
         trace.synthetic,
-        has_stacks(trace),
         (*trace.findings, *check_rank(trace, ops, calls, steps)),
         engine,
     )

@@ -70,7 +70,7 @@ def check_rank(trace: Trace, ops: Work, calls: HostCalls, steps: Steps) -> Itera
             "before being launched. Their latency counts as zero.",
             "Record a shorter window if launch latency matters; the clocks drift apart over time.",
         )
-    if has_stacks(trace):
+    if _has_stacks(trace):
         yield Finding(
             "stack_tracing",
             "Python stacks were recorded, which slows the host. The verdict and the gains rest on an "
@@ -163,7 +163,7 @@ def check_window(window: Window) -> Iterator[Finding]:
         )
 
 
-def has_stacks(trace: Trace) -> bool:
+def _has_stacks(trace: Trace) -> bool:
     flagged = trace.environment.get("with_stack", "0").lower() in ("1", "true")
     return flagged or bool((trace.spans.kind == SpanKind.PYTHON).any())
 

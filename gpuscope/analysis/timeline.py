@@ -190,7 +190,6 @@ class Process:
     devices: dict[int, Device]
     environment: dict[str, str]
     synthetic: bool
-    stacks: bool
     findings: tuple[Finding, ...]
     engine: str = "pytorch"
 

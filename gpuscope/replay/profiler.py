@@ -26,7 +26,7 @@ _QUICKEST, _STAMPS_A_FRAME = 10, 2
 _OPS_A_MARK = 3
 # Writing records also pushes the program's own data out of the caches, which slows all of it.
 _WITH_CACHE_MISSES = 1.1
-# For a trace with too few views: the median over the published GPU traces that have enough.
+# For a trace with too few views: about what a view takes in published serving traces, 0.7 to 4.3 us.
 _USUAL_OP_NS = 1_700
 # With no profiler, a graph of any size is launched in about this time.
 GRAPH_LAUNCH_NS = 10_000
