@@ -1,0 +1,87 @@
+"""Reads a run folder's metrics.json, or a saved reply of /metrics or /v1/loads."""
+
+import codecs
+import gzip
+import json
+import re
+import zlib
+from os import PathLike
+from pathlib import Path
+from typing import Any
+
+from gpuscope.errors import InputError
+from gpuscope.readers.inputs.metrics import ServerMetrics, Stretch, summarise
+from gpuscope.readers.inputs.metrics_scrape import ROLES, is_amount, parse_loads, parse_metrics
+
+NAME, FORMAT = "metrics.json", 1
+_LARGEST_BYTES = 64 * 2**20
+_HEAD_BYTES = 2**16
+_KEY = re.compile(r"[a-z_.]+(<=(inf|\d+(\.\d+)?(e[-+]\d+)?))?")
+_SIGNS = re.compile(
+    r'^(# (HELP|TYPE) )?(vllm|sglang):\w+[ {]|\A\s*\{.*"(loads|unprofiled)"\s*:\s*[\[{]', re.M | re.S
+)
+
+
+def read_metrics(path: str | PathLike[str]) -> ServerMetrics | None:
+    """`path` is a run folder or a file. None if it holds no metrics."""
+    file = Path(path)
+    file = file / NAME if file.is_dir() else file
+    if not file.is_file() or not (file.name == NAME or _looks_like_metrics(file)):
+        return None
+    try:
+        return _parse(_text(file, _LARGEST_BYTES + 1))
+    except (OSError, EOFError, zlib.error, ValueError, RecursionError) as error:
+        cause = f"its metrics cannot be read ({getattr(error, 'strerror', None) or error})"
+        raise InputError(file, cause, "Take them again with record --server URL --metrics-only.") from None
+
+
+def _looks_like_metrics(file: Path) -> bool:
+    try:
+        head = _text(file, _HEAD_BYTES)
+    except (OSError, EOFError, zlib.error):
+        return False
+    return '"traceEvents"' not in head and bool(_SIGNS.search(head))
+
+
+def _text(file: Path, most: int) -> str:
+    with file.open("rb") as raw:
+        data = (gzip.GzipFile(fileobj=raw) if raw.peek(2)[:2] == b"\x1f\x8b" else raw).read(most)
+    if len(data) > _LARGEST_BYTES:
+        raise ValueError("it is too large")
+    # PowerShell redirects as UTF-16.
+    wide = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+    return re.sub(r"\r\n?", "\n", data.decode("utf-16" if wide else "utf-8-sig", errors="replace"))
+
+
+def _parse(text: str) -> ServerMetrics:
+    if text.lstrip().startswith("{"):
+        found = json.loads(text)
+        if "loads" not in found:
+            return _recorded(found)
+        scrape = parse_loads(found)
+    else:
+        scrape = parse_metrics(text)
+    if scrape is None:
+        raise ValueError("it holds none of vLLM's or SGLang's")
+    return summarise(scrape.engine, scrape.role, Stretch(scrape.totals, scrape.levels))
+
+
+def _recorded(found: dict[str, Any]) -> ServerMetrics:
+    if found.get("format") != FORMAT or found["format"] is True:
+        raise ValueError(f"its format is not {FORMAT}")
+    if found.get("engine") not in ("vllm", "sglang") or found.get("role") not in (*ROLES, None):
+        raise ValueError("its engine or role is unknown")
+    after = None if found.get("after") is None else _stretch(found["after"])
+    return summarise(found["engine"], found.get("role"), _stretch(found.get("unprofiled")), after)
+
+
+def _stretch(found: object) -> Stretch:
+    parts = [found.get(key) if isinstance(found, dict) else None for key in ("totals", "levels")]
+    checked = [
+        part
+        for part in parts
+        if isinstance(part, dict) and all(_KEY.fullmatch(key) and is_amount(n) for key, n in part.items())
+    ]
+    if len(checked) < len(parts):
+        raise ValueError("its totals or levels are missing, or are not all counts")
+    return Stretch(*checked)
