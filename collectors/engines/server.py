@@ -14,6 +14,7 @@ from importlib.metadata import version
 from pathlib import Path
 
 from gpuscope.collectors.engines.endpoints import Engine, Server, Unanswered, identify
+from gpuscope.collectors.engines.metrics import Watch
 from gpuscope.collectors.recording.export import is_whole
 from gpuscope.collectors.recording.folder import Share, write_manifest
 from gpuscope.collectors.recording.window import Window
@@ -42,15 +43,35 @@ def record_server(folder: Path, url: str, window: Window, server_dir: Path | Non
         engine = identify(server)
         files = _Files(server_dir or share.folder)
         request = engine.request(window, None if server_dir else share.folder)
+        watch = Watch(server, engine.name)
         with _interruptions() as interruptions:
+            watch.before(window.seconds, lambda: interruptions)
+            if interruptions:
+                raise KeyboardInterrupt
             trouble = _profile(server, engine, request, window, files, timeout, interruptions)
             traces = files.await_whole(engine.ranks, timeout, interruptions)
+            if traces and not isinstance(trouble, Unanswered):
+                watch.after(window.seconds, lambda: interruptions)
         if not traces:
             raise trouble or _no_traces(server, engine, files.folder)
-        _keep(share, traces, engine, window)
+        _keep(share, traces, engine, window, watch)
         if isinstance(trouble, Unanswered):
             raise trouble
         return len(traces)
+    finally:
+        share.release()
+
+
+def record_metrics(folder: Path, url: str, window: Window) -> None:
+    """`--metrics-only`. The server may be anywhere, as it writes no files."""
+    server, share = Server(url), Share(folder)
+    try:
+        engine = identify(server)
+        watch = Watch(server, engine.name)
+        watch.require()
+        with _interruptions() as interruptions:
+            watch.alone(window.seconds, lambda: interruptions)
+            _keep(share, [], engine, window, watch)
     finally:
         share.release()
 
@@ -179,17 +200,19 @@ def _is_whole(file: Path) -> bool:
         return False
 
 
-def _keep(share: Share, traces: list[Path], engine: Engine, window: Window) -> None:
-    settings = {name: getattr(window, name) for name in ("steps", "seconds", "stacks", "shapes")}
+def _keep(share: Share, traces: list[Path], engine: Engine, window: Window, watch: Watch) -> None:
+    names = ("steps", "seconds", "stacks", "shapes") if traces else ("seconds",)
+    settings = {name: getattr(window, name) for name in names}
     environment = {"gpuscope": version("gpuscope"), "engine": engine.name, engine.name: engine.version}
     try:
         for file in traces:
             if not (share.folder / file.name).exists():
                 shutil.copyfile(file, share.staging / file.name)
+        watch.save(share.staging)
         write_manifest(share.staging, {"settings": settings | engine.settings, "environment": environment})
         share.publish(share.staging)
     except OSError as error:
-        remedy = f"The server's traces are still in {traces[0].parent}."
+        remedy = f"The server's traces are still in {traces[0].parent}." if traces else "Record again."
         raise InputError(share.folder, f"the run cannot be saved ({error.strerror})", remedy) from None
 
 

@@ -40,6 +40,9 @@ def record(
     timeout: Annotated[
         float | None, typer.Option(help="Seconds that a server may take to write them.  [default: 600]")
     ] = None,
+    metrics_only: Annotated[
+        bool, typer.Option("--metrics-only", help="Only read the server's metrics, for --seconds.")
+    ] = False,
 ) -> None:
     """Record an unmodified Python program, or a running vLLM or SGLang."""
     from gpuscope.collectors.recording.window import Window
@@ -48,7 +51,7 @@ def record(
     if bool(command) == (server is not None):
         cause = "it has both a command and --server" if command else "there is nothing to record"
         raise InputError("record", cause, "Give either -- COMMAND or --server URL.")
-    others = {"--server-dir": server_dir, "--timeout": timeout}
+    others = {"--server-dir": server_dir, "--timeout": timeout, "--metrics-only": metrics_only or None}
     for flag, value in (others if command else {"--warmup": warmup, "--delay": delay}).items():
         if value is not None:
             raise InputError(
@@ -58,6 +61,15 @@ def record(
         steps, Window.warmup if warmup is None else warmup, seconds, stacks, not no_shapes, not no_nvml
     )
 
+    if metrics_only:
+        from gpuscope.collectors.engines.server import record_metrics
+
+        unused = {"--server-dir": server_dir, "--timeout": timeout, "--stacks": stacks or None}
+        if flag := next((flag for flag, value in unused.items() if value is not None), ""):
+            raise InputError(flag, "it is for the profiler, which --metrics-only leaves off", "Leave it out.")
+        record_metrics(output, server or "", window)
+        _tell(f"Saved the metrics. Next: gpuscope analyze {shlex.quote(str(output))}")
+        return
     if command:
         from gpuscope.collectors.recording.command import record_command
 

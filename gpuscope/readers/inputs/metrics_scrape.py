@@ -78,7 +78,7 @@ class Scrape:
 
     def joined(self, other: "Scrape") -> "Scrape":
         totals, levels = self.totals | other.totals, self.levels | other.levels
-        return Scrape(self.engine, totals, levels, self.role or other.role, self.started)
+        return Scrape(self.engine, totals, levels, self.role or other.role, self.started or other.started)
 
 
 def is_amount(value: object) -> bool:

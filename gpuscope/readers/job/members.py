@@ -18,7 +18,7 @@ from gpuscope.readers.wording import count, some
 from gpuscope.trace import Finding
 
 _TRACE_NAME = re.compile(r"(\.trace|^(trace[-_.]?)?rank[-_]?\d+)\.json(\.gz)?$")
-_RUN_FILE = re.compile(r"(run|interference)\.json|(requests|rank\d+\.\w+)\.parquet")
+_RUN_FILE = re.compile(r"(run|interference|metrics)\.json|(requests|rank\d+\.\w+)\.parquet")
 
 
 @dataclass(frozen=True)
