@@ -35,7 +35,7 @@ def plan(
         float | None, _option("SHARE", "How far lengths lie from their means; 0 for fixed lengths.")
     ] = None,
     arrivals: Annotated[
-        Path | None, _option("FILE", "A request log in Azure's or Mooncake's format.")
+        Path | None, _option("FILE", "A request log: an engine's, a benchmark's, Azure's or Mooncake's.")
     ] = None,
     prefix_hit: Annotated[
         float | None, _option("SHARE", "The share of prompt tokens that are cached.")

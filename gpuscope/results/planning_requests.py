@@ -32,7 +32,7 @@ def shaped(load: Load, length_spread: float | None, prefix_hit: float | None) ->
         cause = f"only {load.reusable:.0%} of the log's prompt tokens repeat an earlier prefix"
         raise InputError(f"--prefix-hit {prefix_hit:g}", cause, f"Give {load.reusable:.2f} or less.")
     spread = load.spread if length_spread is None else length_spread
-    return replace(load, spread=spread, prefix_hit=prefix_hit or 0)
+    return replace(load, spread=spread, prefix_hit=load.prefix_hit if prefix_hit is None else prefix_hit)
 
 
 def request_notes(setup: Setup) -> Iterator[str]:

@@ -50,7 +50,8 @@ class Load:
     @classmethod
     def logged(cls, log: pd.DataFrame, seed: int = 0) -> Self:
         log = log.assign(input_tokens=log.input_tokens.clip(1), output_tokens=log.output_tokens.clip(1))
-        return cls(log.input_tokens.mean(), log.output_tokens.mean(), log=log, seed=seed)
+        hit = log.cached_tokens.sum() / log.input_tokens.sum() if "cached_tokens" in log else 0
+        return cls(log.input_tokens.mean(), log.output_tokens.mean(), log=log, seed=seed, prefix_hit=hit)
 
     @property
     def context(self) -> float:
@@ -69,6 +70,17 @@ class Load:
         if self.log is None or "reusable_tokens" not in self.log:
             return None
         return float(self.log.reusable_tokens.sum() / self.log.input_tokens.sum())
+
+    @cached_property
+    def _hits(self) -> Floats | None:
+        """`prefix_hit`, on those of a log's prompts that were or could be cached, if they can bear it."""
+        if self.log is None or not (names := {"reusable_tokens", "cached_tokens"} & set(self.log)):
+            return None
+        tokens = self.log[names.pop()].to_numpy()
+        most = tokens.sum() / self.log.input_tokens.sum()
+        if not most or (self.prefix_hit > most and not self.reusable):
+            return None
+        return np.asarray(tokens * min(self.prefix_hit / most, 1))
 
     @cached_property
     def longest(self) -> int:
@@ -100,9 +112,8 @@ class Load:
 
     def _traffic(self, rows: Ints, arrivals_ms: Floats, scored: slice, clients: int = 0) -> Traffic:
         (prompts, outputs), cached = self._lengths(rows), None
-        if self.prefix_hit and self.log is not None and self.reusable:
-            reusable = self.log.reusable_tokens.to_numpy()[rows % len(self.log)]
-            cached = (reusable * min(self.prefix_hit / self.reusable, 1)).astype(np.int64)
+        if self.prefix_hit and self._hits is not None:
+            cached = self._hits[rows % len(self._hits)].astype(np.int64)
         elif self.prefix_hit:
             cached = (prompts * self.prefix_hit).astype(np.int64)
         return Traffic(prompts, outputs, arrivals_ms, scored, clients, cached, self.log is None)
