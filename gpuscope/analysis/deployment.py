@@ -61,9 +61,9 @@ def check_deployment(said: Deployment, timeline: Timeline, matching: Matching, r
         )
         for flag, fact, claim, shown in _conflicts(said, timeline, matching, rules)
     ]
-    model = said.model.value if said.model.source is Source.RUN else None
+    model = said.model.value if said.model.source in (Source.RUN, Source.CONFIG) else None
     if model and (cause := against_model(model.shape, said.parallel.said, timeline)):
-        found.append(Finding(CONFLICT, f"run.json's model is not the trace's: {cause}.", "Give --config."))
+        found.append(Finding(CONFLICT, f"The run's model is not the trace's: {cause}.", "Give --config."))
     return found
 
 

@@ -4,12 +4,15 @@ import os
 import shlex
 import signal
 import sys
+from collections.abc import Mapping
 from pathlib import Path
-from typing import Annotated, NoReturn
+from typing import Annotated, NoReturn, TypeVar
 
 import typer
 
 from gpuscope.errors import InputError
+
+T = TypeVar("T")
 
 _NOTHING_RECORDED = (
     "It must be a Python program that runs torch operators after any --delay, started without -I, -E or -S, "
@@ -25,7 +28,9 @@ def record(
     server: Annotated[
         str | None, typer.Option(metavar="URL", help="Record a running vLLM or SGLang instead.")
     ] = None,
-    steps: Annotated[int, typer.Option(help="Steps to record. With 0, only --seconds counts.")] = 20,
+    steps: Annotated[
+        int | None, typer.Option(help="Steps to record. With 0, only --seconds counts.  [default: 20]")
+    ] = None,
     seconds: Annotated[
         float, typer.Option(help="End after this long without a step. For a server: after this long.")
     ] = 10,
@@ -43,6 +48,18 @@ def record(
     metrics_only: Annotated[
         bool, typer.Option("--metrics-only", help="Only read the server's metrics, for --seconds.")
     ] = False,
+    load: Annotated[
+        int | None, typer.Option(metavar="CLIENTS", help="Send the server requests from this many clients.")
+    ] = None,
+    input_tokens: Annotated[
+        int | None, typer.Option(metavar="N", help="The length of their prompts.  [default: 512]")
+    ] = None,
+    output_tokens: Annotated[
+        int | None, typer.Option(metavar="N", help="The length of their answers.  [default: 64]")
+    ] = None,
+    config: Annotated[
+        Path | None, typer.Option(metavar="PATH", help="The served model's config.json, if it is not found.")
+    ] = None,
 ) -> None:
     """Record an unmodified Python program, or a running vLLM or SGLang."""
     from gpuscope.collectors.recording.window import Window
@@ -51,25 +68,27 @@ def record(
     if bool(command) == (server is not None):
         cause = "it has both a command and --server" if command else "there is nothing to record"
         raise InputError("record", cause, "Give either -- COMMAND or --server URL.")
-    others = {"--server-dir": server_dir, "--timeout": timeout, "--metrics-only": metrics_only or None}
-    for flag, value in (others if command else {"--warmup": warmup, "--delay": delay}).items():
-        if value is not None:
-            raise InputError(
-                flag, f"it is only for {'--server' if command else 'a command'}", "Leave it out."
-            )
+    lengths = {"--input-tokens": input_tokens, "--output-tokens": output_tokens}
+    asked = {"--steps": steps, "--stacks": stacks or None, "--no-shapes": no_shapes or None}
+    if command:
+        others = {"--server-dir": server_dir, "--timeout": timeout, "--metrics-only": metrics_only or None}
+        _refuse(others | {"--load": load, "--config": config} | lengths, "it is only for --server")
+    else:
+        _refuse({"--warmup": warmup, "--delay": delay}, "it is only for a command")
+    if load is None:
+        _refuse(lengths, "it is only for --load")
+    if metrics_only:
+        unused = {"--server-dir": server_dir, "--timeout": None if load else timeout} | asked
+        _refuse(unused, "it is for the profiler, which --metrics-only leaves off")
     window = Window(
-        steps, Window.warmup if warmup is None else warmup, seconds, stacks, not no_shapes, not no_nvml
+        Window.steps if steps is None else steps,
+        Window.warmup if warmup is None else warmup,
+        seconds,
+        stacks,
+        not no_shapes,
+        not no_nvml,
     )
 
-    if metrics_only:
-        from gpuscope.collectors.engines.server import record_metrics
-
-        unused = {"--server-dir": server_dir, "--timeout": timeout, "--stacks": stacks or None}
-        if flag := next((flag for flag, value in unused.items() if value is not None), ""):
-            raise InputError(flag, "it is for the profiler, which --metrics-only leaves off", "Leave it out.")
-        record_metrics(output, server or "", window)
-        _tell(f"Saved the metrics. Next: gpuscope analyze {shlex.quote(str(output))}")
-        return
     if command:
         from gpuscope.collectors.recording.command import record_command
 
@@ -83,16 +102,36 @@ def record(
         if not (traces or status):
             raise InputError(command[0], "it ended, and nothing was recorded", _NOTHING_RECORDED)
     else:
-        from gpuscope.collectors.engines.server import record_server
+        from gpuscope.collectors.engines.load import Load
+        from gpuscope.collectors.engines.server import ServerOptions, record_metrics, record_server
 
-        status, traces = (
-            0,
-            record_server(output, server or "", window, server_dir, 600 if timeout is None else timeout),
+        sizes = _given({"input_tokens": input_tokens, "output_tokens": output_tokens})
+        options = ServerOptions(
+            server or "",
+            server_dir,
+            ServerOptions.timeout if timeout is None else timeout,
+            None if load is None else Load(load, **sizes),
+            config,
+            frozenset(flag for flag, value in asked.items() if value),
         )
+        if metrics_only:
+            record_metrics(output, window, options)
+            _tell(f"Saved the metrics. Next: gpuscope analyze {shlex.quote(str(output))}")
+            return
+        status, traces = 0, record_server(output, window, options)
     # Standard output is the command's.
     saved = f"Saved {count(traces, 'trace')}. Next: gpuscope analyze {shlex.quote(str(output))}"
     _tell(saved if traces else "gpuscope: the command failed, and nothing was recorded.")
     _end_as(status)
+
+
+def _given(options: Mapping[str, T | None]) -> dict[str, T]:
+    return {name: value for name, value in options.items() if value is not None}
+
+
+def _refuse(options: Mapping[str, object], cause: str) -> None:
+    if given := _given(options):
+        raise InputError(next(iter(given)), cause, "Leave it out.")
 
 
 def _tell(message: str) -> None:

@@ -1,4 +1,4 @@
-"""`gpuscope record --server`, against loopback servers that behave as vLLM 0.35 and SGLang 1.0 do."""
+"""`gpuscope record --server`, against loopback servers that behave as vLLM 0.33 and SGLang 0.5.23 do."""
 
 import gzip
 import json
@@ -7,19 +7,19 @@ import signal
 import socket
 import threading
 import time
-from http.server import BaseHTTPRequestHandler, HTTPServer
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 
 import pytest
 
 import gpuscope
-from gpuscope.collectors.engines import server
+from gpuscope.collectors.engines import trace_files
 
 SAMPLE = Path(__file__).parents[2] / "traces" / "synthetic-moe-decode"
 SMALL = gzip.compress(b'{"traceEvents": [], "traceName": "x"}')
 
 
-class Engine(HTTPServer):
+class Engine(ThreadingHTTPServer):
     """`faults` replaces a path's reply: a status, or None to hang up after acting."""
 
     def __init__(self, folder, **options):
@@ -27,7 +27,18 @@ class Engine(HTTPServer):
         self.url, self.folder = f"http://127.0.0.1:{self.server_port}", folder
         self.profiling, self.posts, self.body, self.writers = False, [], None, []
         self.traces, self.faults, self.key, self.on_start = [SMALL, SMALL], {}, None, lambda: None
+        self.model, self.info, self.requests, self.errors, self.most_tokens = "/m", {}, [], [], 10**6
         vars(self).update(options)
+
+    def models(self, owner):
+        return 200, {
+            "data": [{"id": "moe", "root": str(self.model), "owned_by": owner, "max_model_len": 4096}]
+        }
+
+    def generate(self, body, prompt, tokens, key):
+        self.requests.append(body)
+        time.sleep(0.01)
+        return 200, {key: {"prompt_tokens": len(prompt), "completion_tokens": min(tokens, self.most_tokens)}}
 
     def write(self):
         """Slowly and under the final names, one rank after another."""
@@ -45,14 +56,26 @@ class Engine(HTTPServer):
 
 
 class Vllm(Engine):
-    enabled = True
+    enabled, fields = True, ("max_iterations", "profiler_kwargs")
 
     def name(self, rank):
         return f"dp0_pp0_tp{rank}_dcp0_ep0_rank{rank}.1700000000.pt.trace.json.gz"
 
     def answer(self, path, body):
+        if path == "/v1/models":
+            return self.models("vllm")
         if path == "/version":
-            return 200, {"version": "0.35.0"}
+            return 200, {"version": "0.33.0"}
+        if path == "/metrics":
+            return 200, ""
+        if path == "/openapi.json":
+            routes = ["/version", *["/start_profile"] * self.enabled, *["/server_info"] * bool(self.info)]
+            schemas = {"StartProfileRequest": {"properties": dict.fromkeys(self.fields)}}
+            return 200, {"paths": dict.fromkeys(routes), "components": {"schemas": schemas}}
+        if path == "/server_info?config_format=json" and self.info:
+            return 200, self.info
+        if path == "/v1/completions":
+            return self.generate(body, body["prompt"], body["max_tokens"], "usage")
         if not (self.enabled and path.endswith("_profile")):
             return 404, {"detail": "Not Found"}
         if path == "/start_profile":
@@ -72,17 +95,22 @@ class Sglang(Engine):
         return f"1700000000.5-TP-{rank}.trace.json.gz"
 
     def answer(self, path, body):
-        if path == "/get_server_info":
-            return 200, {
-                "tp_size": 2,
-                "dp_size": 1,
-                "version": "1.0.1",
-                "api_key": "hush",
-                "model_path": "/m",
-            }
+        if path == "/v1/models":
+            return self.models("sglang")
+        if path == "/server_info":
+            info = {"tp_size": 2, "dp_size": 1, "version": "0.5.23", "api_key": "hush"}
+            return 200, info | {"model_path": str(self.model)} | self.info
+        if path in ("/metrics", "/v1/loads"):
+            return 200, ""
+        if path == "/generate":
+            return self.generate(
+                body, body["input_ids"], body["sampling_params"]["max_new_tokens"], "meta_info"
+            )
         if not path.endswith("_profile"):
             return 404, ""
-        if self.profiling == (path == "/start_profile"):
+        if path == "/start_profile" and "start_step" in body:
+            return (500, "Internal Server Error") if self.profiling else (200, "")
+        if path == "/stop_profile" and not self.profiling:
             return 500, "Internal Server Error"
         if path == "/start_profile":
             self.profiling, self.body, self.folder = True, body, body.get("output_dir", self.folder)
@@ -104,6 +132,7 @@ class Handler(BaseHTTPRequestHandler):
             status, reply = engine.answer(self.path, body)
             if self.path in engine.faults:
                 return
+        engine.errors += [self.path] * (status != 200)
         self.send_response(status)
         self.end_headers()
         self.wfile.write(json.dumps(reply).encode())
@@ -116,8 +145,8 @@ class Handler(BaseHTTPRequestHandler):
 
 @pytest.fixture
 def serve(tmp_path, monkeypatch):
-    monkeypatch.setattr(server, "_POLL_S", 0.01)
-    monkeypatch.setattr(server, "_SETTLE_S", 0.5)
+    monkeypatch.setattr(trace_files, "POLL_S", 0.01)
+    monkeypatch.setattr(trace_files, "_SETTLE_S", 0.5)
     monkeypatch.delenv("GPUSCOPE_API_KEY", raising=False)
     (tmp_path / "server").mkdir()
     engines = []
@@ -153,9 +182,10 @@ def test_sglang_stops_by_itself_and_the_run_can_be_analysed(serve, drive, tmp_pa
     recording = gpuscope.load(tmp_path / "run")
     assert (recording.ranks, recording.environment["sglang"], recording.environment["tp_size"]) == (
         [0, 1],
-        "1.0.1",
+        "0.5.23",
         "2",
     )
+    assert (engine.body["detailed_annotations"], engine.errors) == (True, [])
     assert "hush" not in (tmp_path / "run" / "run.json").read_text()
 
 
@@ -190,7 +220,7 @@ def test_a_signal_ends_the_window_and_keeps_the_traces(number, serve, drive, tmp
 
 def test_a_start_with_no_answer_is_still_stopped(serve, drive):
     engine = serve(Vllm, faults={"/start_profile": None})
-    status, errors = drive(engine)
+    status, errors = drive(engine, "--server-dir", engine.folder)
     assert (status, "gave no answer" in errors, engine.profiling) == (2, True, False)
 
 
@@ -204,7 +234,7 @@ def test_a_stop_with_no_answer_says_how_to_stop_it_and_keeps_the_traces(serve, d
 @pytest.mark.parametrize("kind", [Vllm, Sglang])
 def test_somebody_elses_profile_is_left_running(kind, serve, drive):
     engine = serve(kind, profiling=True)
-    status, errors = drive(engine)
+    status, errors = drive(engine, "--server-dir", engine.folder)
     assert (status, "already in progress" in errors, engine.posts) == (2, True, ["/start_profile"])
 
 
@@ -218,13 +248,13 @@ def test_somebody_elses_profile_is_left_running(kind, serve, drive):
     ],
 )
 def test_a_server_that_gives_no_trace_is_explained(options, advice, serve, drive, tmp_path, monkeypatch):
-    monkeypatch.setattr(server, "_STALLED_S", 0.1)
-    status, errors = drive(serve(Vllm, **options))
+    monkeypatch.setattr(trace_files, "_STALLED_S", 0.1)
+    status, errors = drive(serve(Vllm, **options), "--server-dir", tmp_path)
     assert (status, advice in errors, (tmp_path / "run").exists()) == (2, True, False), errors
 
 
 def test_a_cut_off_or_missing_rank_is_reported_and_the_rest_kept(serve, drive, tmp_path, monkeypatch):
-    monkeypatch.setattr(server, "_STALLED_S", 1)
+    monkeypatch.setattr(trace_files, "_STALLED_S", 1)
     status, errors = drive(serve(Sglang, traces=[SMALL[:30]]))
     assert (status, "cut short" in errors, "only 1 of 2 traces" in errors) == (0, True, True)
     assert list(saved(tmp_path).values()) == [SMALL[:30]]

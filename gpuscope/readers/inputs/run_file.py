@@ -8,6 +8,9 @@ from pathlib import Path
 from typing import Any
 
 from gpuscope.deployment.deployment import Deployment, agreed
+from gpuscope.deployment.facts import Source
+from gpuscope.errors import InputError
+from gpuscope.readers.inputs.configs import read_config
 from gpuscope.readers.inputs.run_settings import Workload, deployment_in, workload_in
 from gpuscope.trace import Finding
 
@@ -29,7 +32,7 @@ class Runs:
 def read_runs(folders: Sequence[str | PathLike[str]]) -> Runs:
     """A run.json that cannot be used costs only its own contents."""
     notes: dict[str, str] = {}
-    runs, findings = [], []
+    runs, parts, findings = [], [], []
     for file in (Path(folder, "run.json") for folder in folders):
         if file.is_file():
             try:
@@ -41,10 +44,21 @@ def read_runs(folders: Sequence[str | PathLike[str]]) -> Runs:
                 findings.append(Finding("unreadable_run_file", message, remedy))
                 continue
             runs.append(run)
+            parts.append(deployment_in(run).over(_saved_model(file.parent, run, findings)))
             if type(core_wait := run.get("core_wait")) is float and _NOTABLE_WAIT <= core_wait <= 1:
                 findings.append(_short_of_cores(core_wait))
-    deployment = agreed([deployment_in(run) for run in runs])
-    return Runs(notes, deployment, workload_in(runs[0]) if runs else None, findings)
+    return Runs(notes, agreed(parts), workload_in(runs[0]) if runs else None, findings)
+
+
+def _saved_model(folder: Path, run: dict[str, Any], findings: list[Finding]) -> Deployment:
+    """The config.json that `record --server` saves."""
+    if "engine" in run["environment"] and (file := folder / "config.json").exists():
+        try:
+            return Deployment.of_model(read_config(file), Source.CONFIG)
+        except InputError as error:
+            message = f"{file} could not be used ({error.cause}), so the model is unknown."
+            findings.append(Finding("unreadable_run_file", message, "Restore the file, or give --config."))
+    return Deployment()
 
 
 def _short_of_cores(share: float) -> Finding:

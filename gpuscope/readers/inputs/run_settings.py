@@ -13,7 +13,7 @@ from gpuscope.readers.inputs.configs import from_run
 
 # SGLang and TensorRT-LLM import vLLM's layers, so vLLM comes last.
 _PACKAGES = {"sglang": "sglang", "trtllm": "tensorrt_llm", "vllm": "vllm"}
-_RECORDERS_OWN = ("steps", "seconds", "stacks", "shapes")
+_RECORDERS_OWN = ("steps", "seconds", "stacks", "shapes", "load", "input_tokens", "output_tokens")
 # Other methods, such as compressed-tensors and awq, leave the width to the checkpoint.
 _FORMAT_WORDS = {
     "fp4": "fp4",
@@ -41,14 +41,17 @@ class Workload:
 def deployment_in(run: dict[str, Any]) -> Deployment:
     settings, environment = run["settings"], run["environment"]
     found = Deployment(engine=_engine(settings, environment))
-    if environment.get("engine") == "sglang":
+    if (name := environment.get("engine")) in ("sglang", "vllm"):
+        cache, layout = (
+            ("kv_cache_dtype", sglang_layout) if name == "sglang" else ("cache_dtype", _vllm_layout)
+        )
         found = replace(
             found,
             weights=stated(named_precision(settings.get("quantization")), Source.RUN),
-            cache=stated(named_precision(settings.get("kv_cache_dtype")), Source.RUN),
+            cache=stated(named_precision(settings.get(cache)), Source.RUN),
         )
         with suppress(*FOREIGN):
-            found = replace(found, parallel=Fact(sglang_layout(settings), Source.RUN))
+            found = replace(found, parallel=Fact(layout(settings), Source.RUN))
     with suppress(*FOREIGN):
         found = found.over(_reference_server(run))
     return found
@@ -91,6 +94,16 @@ def sglang_layout(settings: dict[str, Any]) -> Parallel:
     tp, left = divmod(settings["tp_size"], dp)
     layout = Parallel(tp, dp, settings.get("ep_size", 1), settings.get("pp_size", 1))
     if left or layout.gpus > MOST_GPUS:
+        raise ValueError("no worker has these sizes")
+    return layout
+
+
+def _vllm_layout(settings: dict[str, Any]) -> Parallel:
+    """An MoE model's data-parallel ranks share its experts, and are one worker. A dense model's are not."""
+    tp, dp, pp = (settings[f"{axis}_parallel_size"] for axis in ("tensor", "data", "pipeline"))
+    dp = 1 if settings.get("is_moe_model") is False else dp
+    layout = Parallel(tp, dp, tp * dp if settings["enable_expert_parallel"] else 1, pp)
+    if layout.gpus > MOST_GPUS:
         raise ValueError("no worker has these sizes")
     return layout
 
