@@ -14,7 +14,7 @@ from gpuscope.dashboards.library import Library, Run
 from gpuscope.dashboards.views.context import Context
 from gpuscope.interference.summary import summarise, write_interference
 from gpuscope.readers.inputs.interference import Measurements, ModeStatus, TenantFacts, Trial
-from gpuscope.trace.side import METRICS
+from gpuscope.side_format import METRICS
 
 EAGER = replace(SAMPLE, layers=4, steps=4, stacks=True, clock_skew_ns=0)
 MARKUP = "<img src=x onerror=window.ran=1></script><b>%{x}"

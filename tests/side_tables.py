@@ -3,7 +3,7 @@
 from sketch import ORIGIN, US
 
 from gpuscope.collectors.side_tables import write_table
-from gpuscope.trace.side import METRICS
+from gpuscope.side_format import METRICS
 
 FACTS = {
     "name": "NVIDIA H100 80GB HBM3",

@@ -11,11 +11,14 @@ import uuid
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import asdict, dataclass
+from importlib.util import find_spec
 from pathlib import Path
 
 import gpuscope
+from gpuscope.collectors.recording.engine_hooks import HOOKS
 from gpuscope.collectors.recording.folder import Share
 from gpuscope.collectors.recording.window import Window
+from gpuscope.collectors.telemetry import machine_costs
 from gpuscope.errors import InputError
 
 _POLL_S = 0.1
@@ -28,6 +31,7 @@ class Outcome:
     status: int  # negative for a signal
     traces: int
     outlived: bool  # by a process that is still recording
+    engine: bool  # whether vLLM or SGLang started
 
 
 def record_command(folder: Path, command: Sequence[str], window: Window, delay: float = 0) -> Outcome:
@@ -40,7 +44,7 @@ def record_command(folder: Path, command: Sequence[str], window: Window, delay: 
     if "GPUSCOPE_RECORD" in os.environ:
         raise InputError("gpuscope record", "it is already recording this process", "Use it only once.")
     # These need POSIX even to be imported.
-    from gpuscope.collectors.recording.inbox import Inbox
+    from gpuscope.collectors.recording.inbox import ENGINE, Inbox
     from gpuscope.collectors.recording.signals import relay
 
     # A name of its own, so that a process left over from an earlier command cannot save into this one's.
@@ -60,11 +64,12 @@ def record_command(folder: Path, command: Sequence[str], window: Window, delay: 
                 deadline = time.monotonic() + _LINGER_S
                 while (outlived := inbox.has_guests()) and time.monotonic() < deadline:
                     time.sleep(_POLL_S)
+                engine = inbox.heard(ENGINE)
                 inbox.leave()  # while signals still do no harm
     finally:
         inbox.leave()
         share.remove_if_empty()
-    return Outcome(child.returncode, inbox.traces, outlived)
+    return Outcome(child.returncode, inbox.traces, outlived, engine)
 
 
 def _start(
@@ -75,7 +80,10 @@ def _start(
         "window": asdict(window),
         "started": time.time(),
         "delay": delay,
-        # For a Python that has torch but not gpuscope.
+        "modules": list(HOOKS),
+        # The rest is for a Python that has nothing but torch.
+        "calibration": str(machine_costs.home()),
+        "pynvml": spec.origin if (spec := find_spec("pynvml")) else None,
         "packages": {
             "gpuscope": str(Path(gpuscope.__file__).parent),
             "gpuscope.collectors": str(Path(__file__).parents[1]),

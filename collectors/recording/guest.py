@@ -1,9 +1,8 @@
-"""`gpuscope record` inside the recorded program, from the moment that it has imported torch."""
+"""`gpuscope record` inside the recorded program: a session that saves as soon as it can, and at any death."""
 
 import multiprocessing.util
 import os
 import signal
-import sys
 import threading
 import time
 from collections.abc import Callable
@@ -13,58 +12,27 @@ from pathlib import Path
 from types import FrameType
 from typing import Any
 
-import torch
-
 from gpuscope.collectors import marks
 from gpuscope.collectors.marks import ranges
-from gpuscope.collectors.marks.model_steps import Batch, ModelCalls
+from gpuscope.collectors.marks.model_steps import Batch
 from gpuscope.collectors.recording import rivals
 from gpuscope.collectors.recording.captures import any_capturing, capturing
 from gpuscope.collectors.recording.faults import warn
 from gpuscope.collectors.recording.inbox import Inbox
+from gpuscope.collectors.recording.recorder import end_programs_spans
 from gpuscope.collectors.recording.saving import Saved
 from gpuscope.collectors.recording.session import Session
 from gpuscope.collectors.recording.signals import ENDING, deferred, handle, handler_of, on_main
 from gpuscope.collectors.recording.window import Window
-from gpuscope.collectors.torch_names import when_cuda_starts
 
 # Ignored by default, so one that arrives late does no harm.
 _NUDGE = signal.SIGURG
 _RETRY_S = 0.02
+_ENGINE_GUEST = f"{__package__}.engine_guest"
 _DELICATE = ("torch._dynamo.convert_frame", "torch.autograd.profiler", "torch.profiler.profiler")
-_LAUNCHERS = {"torchrun", "torch.distributed.run", "torch.distributed.launch"}
 
 
-def attend(order: dict[str, Any]) -> None:
-    if not _LAUNCHERS.isdisjoint(Path(word).name for word in sys.orig_argv[:3]):
-        return
-    window = Window(**order["window"])
-    guest = _Guest(window, order)
-
-    def on_step(batch: Batch, recount: bool) -> None:
-        guest.infer_step(batch, recount)
-        calls.watching = not (guest.closed or guest.marked)
-
-    def after_fork() -> None:
-        nonlocal guest
-        guest, calls.watching = _Guest(window, order), True
-
-    calls = ModelCalls(on_step)
-    if window.steps:
-        calls.install()
-    os.register_at_fork(after_in_child=after_fork)
-    if window.stacks and window.steps:
-        return  # start-up's imports would flood the trace with frames, so this waits for a step
-    # Recording earlier would start CUDA, and a process that has done so cannot fork workers that use it.
-    if torch.cuda.device_count():
-        when_cuda_starts(lambda: guest.open_when_due())
-    elif order["delay"]:
-        guest.open_when_due()
-    else:
-        guest.open()
-
-
-class _Guest(Session):
+class Guest(Session):
     def __init__(self, window: Window, order: dict[str, Any]) -> None:
         super().__init__(window, self._hand_over)
         self._inbox, self._due = Inbox(Path(order["inbox"])), order["started"] + order["delay"]
@@ -122,6 +90,15 @@ class _Guest(Session):
                 self._inferred = ranges.step_mark(*batch, kind)
                 self._inferred.__enter__()
 
+    def retire(self) -> None:
+        """Ends with nothing saved."""
+        with self.guard():
+            self._end_inferred()
+            if self._recorder:
+                end_programs_spans()
+            self.closed = True
+        self.close()
+
     def admit_another(self) -> None:
         warn("the program uses gpuscope.profile itself, so gpuscope record ends its recording here")
         self.close()
@@ -171,7 +148,7 @@ class _Guest(Session):
     def _handle(self, number: int, handler: Callable[[int, FrameType | None], None]) -> None:
         """Only where the program has no handler of its own."""
         present = handler_of(number)
-        if on_main() and (present == signal.SIG_DFL or isinstance(getattr(present, "__self__", 0), _Guest)):
+        if on_main() and (present == signal.SIG_DFL or isinstance(getattr(present, "__self__", 0), Guest)):
             handle(number, handler)
 
     def _on_terminate(self, number: int, frame: FrameType | None) -> None:
@@ -209,7 +186,7 @@ def _busy(frame: FrameType | None) -> bool:
     """Whether the interrupted code is importing part of torch, compiling, starting CUDA or profiling."""
     while frame:
         module, function = frame.f_globals.get("__name__") or "", frame.f_code.co_name
-        if module in (__name__, Session.__module__, rivals.__name__, *_DELICATE):
+        if module in (__name__, _ENGINE_GUEST, Session.__module__, rivals.__name__, *_DELICATE):
             return True
         if module.startswith("torch") and function in ("<module>", "_lazy_init"):
             return True

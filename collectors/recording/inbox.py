@@ -10,15 +10,19 @@ import logging
 import os
 import shutil
 import tempfile
+import time
 from collections.abc import Callable, Mapping
 from contextlib import suppress
 from pathlib import Path
 from typing import IO
 
 from gpuscope.collectors.recording.folder import TRACES, publish, trace_name
+from gpuscope.collectors.side_tables import finish_tables
 
 NOTE = ".saved.json"  # a process writes it last
 _HOST, _GUEST, _TURN = ".host", ".guest-", ".turn"
+ENGINE, HURRY = "engine", "hurry-"  # news: an engine has started, and the process of this id must save
+_POLL_S = 0.05
 _log = logging.getLogger("gpuscope")
 
 
@@ -46,12 +50,36 @@ class Inbox:
         """Whether a process is still recording or saving."""
         return any(map(_is_locked, self._staging.glob(f"{_GUEST}*")))
 
+    def tell(self, news: str) -> None:
+        """To the other processes, which ask with `heard`."""
+        with suppress(OSError):  # `record` was killed, and the others have left
+            (self._staging / f".{news}").touch()
+
+    def heard(self, news: str) -> bool:
+        return (self._staging / f".{news}").exists()
+
+    def hurry(self, pid: int, patience_s: float) -> None:
+        """If process `pid` is recording, has it and its peers save now, and waits for them."""
+        if pid == os.getpid() or not _is_locked(self._staging / f"{_GUEST}{pid}"):
+            return
+        # Closing its own file would cost this process its lock.
+        others = [file for file in self._staging.glob(f"{_GUEST}*") if file.name != f"{_GUEST}{os.getpid()}"]
+        # One that was asked before has had its time.
+        asked = [file for file in others if not self.heard(f"{HURRY}{file.name.removeprefix(_GUEST)}")]
+        for file in asked:
+            self.tell(f"{HURRY}{file.name.removeprefix(_GUEST)}")
+        deadline = time.monotonic() + patience_s
+        while any(map(_is_locked, asked)) and time.monotonic() < deadline:
+            time.sleep(_POLL_S)
+
     def collect(self, final: bool) -> None:
         notes = {note: json.loads(note.read_text()) for note in self._staging.glob(f"*/{NOTE}")}
         # Without steps, the process that did the most is the likeliest worker.
         for note in sorted(notes, key=lambda note: (not notes[note]["stepped"], -_size(note.parent))):
             saved = notes[note]
-            if saved["has_work"] and (saved["stepped"] or saved["full"] or final):
+            # Beside an engine, a process without steps is its client.
+            stepless = (saved["full"] or final) and not self.heard(ENGINE)
+            if saved["has_work"] and (saved["stepped"] or stepless):
                 self._keep(note.parent, saved["rank"])
 
     def leave(self) -> None:
@@ -78,6 +106,10 @@ class Inbox:
             _log.warning("gpuscope: a trace could not be moved into the run (%s).", error)
 
     def _keep(self, source: Path, rank: int) -> None:
+        try:
+            finish_tables(source)
+        except (ImportError, OSError, ValueError) as error:
+            _log.warning("gpuscope: the side tables of rank %d are lost (%s).", rank, error)
         if (self._folder / trace_name(rank)).exists() and (source / trace_name(rank)).exists():
             source.rename(aside := self._folder / source.name)
             (aside / NOTE).unlink(missing_ok=True)

@@ -6,15 +6,13 @@ import time
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
 
 from gpuscope.collectors import routing
 from gpuscope.collectors.side_tables import write_table
-from gpuscope.trace.side import MOST_EXPERTS, MOST_LAYERS
+from gpuscope.side_format import MOST_EXPERTS, MOST_LAYERS
 
 # A copy is one launch and counting is several, so choices are copied until they fill this much.
 _MOST_COPIED_BYTES = 64 * 2**20
@@ -114,9 +112,10 @@ def _count(choices: Tensor, experts: int) -> Tensor:
     return counts.scatter_add_(0, bins, counts.new_ones(1).expand(len(bins)))[1:-1]
 
 
-def _tokens(tensor: Tensor, is_choices: bool, layer: _Layer) -> np.typing.NDArray[Any]:
-    counts = (_count(tensor.cpu(), layer.experts) if is_choices else tensor.cpu()).numpy()
-    return counts if layer.order is None else counts[np.argsort(layer.order)]
+def _tokens(tensor: Tensor, is_choices: bool, layer: _Layer) -> list[int]:
+    counts = _count(tensor.cpu(), layer.experts) if is_choices else tensor.cpu()
+    tokens: list[int] = counts.tolist()
+    return [each for _, each in sorted(zip(layer.order, tokens, strict=True))] if layer.order else tokens
 
 
 def _number_layers(keys: list[tuple[int, int]]) -> dict[tuple[int, int], int]:

@@ -12,8 +12,8 @@ from typing import Any, Literal
 from gpuscope.collectors.telemetry import nvml
 from gpuscope.collectors.telemetry.machine_costs import keep
 from gpuscope.errors import InputError, missing_extra
+from gpuscope.side_format import METRICS, MachineCosts
 from gpuscope.trace import Trace
-from gpuscope.trace.side import METRICS, MachineCosts
 
 _OLDEST_TORCH = (2, 11)
 _MOST_UTILISATION = 0.1

@@ -14,8 +14,8 @@ from torch.profiler import ProfilerActivity, profile, record_function
 from gpuscope.analysis.arrays import at, named, row_of
 from gpuscope.collectors.torch_names import hold_stream, profiler_options
 from gpuscope.readers import read_file
+from gpuscope.side_format import MachineCosts
 from gpuscope.trace import MISSING, Ints, OpKind, Trace
-from gpuscope.trace.side import MachineCosts
 
 # Well under the launch queue's depth, at which a launch would block.
 _KERNELS = 256

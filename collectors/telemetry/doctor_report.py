@@ -6,7 +6,7 @@ from rich.console import RenderableType
 
 from gpuscope.collectors.telemetry.doctor import Checkup
 from gpuscope.render.terminal import heading, paragraph, table, text
-from gpuscope.trace.side import MachineCosts
+from gpuscope.side_format import MachineCosts
 from gpuscope.units import duration
 
 _VERDICTS = {

@@ -8,9 +8,10 @@ from pathlib import Path
 
 from gpuscope.collectors.side_tables import write_table
 from gpuscope.errors import InputError
-from gpuscope.trace.side import MachineCosts, table_name
+from gpuscope.side_format import MachineCosts, table_name
 
 _KIND = "calibration"
+given_home: Path | None = None  # by `gpuscope record`, as the recorded Python may lack platformdirs
 
 
 def keep(calibration: MachineCosts) -> None:
@@ -45,11 +46,16 @@ def _write(calibration: MachineCosts, folder: Path) -> None:
     write_table(folder, 0, _KIND, columns, [asdict(calibration)])
 
 
+def home() -> Path:
+    import platformdirs
+
+    return platformdirs.user_cache_path("gpuscope") / _KIND
+
+
 def _folder(gpu: str) -> Path:
-    import platformdirs  # a recorded program's Python may lack it
     import torch
 
     # Launch costs follow the host and torch as much as the GPU, and a cluster may share one home folder.
     machine = (gpu, str(torch.__version__), platform.release(), platform.machine(), os.cpu_count())
     key = hashlib.sha256(repr(machine).encode()).hexdigest()[:16]
-    return platformdirs.user_cache_path("gpuscope") / _KIND / key
+    return (given_home or home()) / key

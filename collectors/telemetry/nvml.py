@@ -5,10 +5,11 @@ import sys
 import time
 from collections.abc import Iterator
 from dataclasses import dataclass
+from importlib import util
 from typing import Any
 
 from gpuscope.errors import InputError, missing_extra
-from gpuscope.trace.side import GpuFacts
+from gpuscope.side_format import GpuFacts
 
 _NOT_FOUND = 6
 _POWER_INSTANT = 186
@@ -31,6 +32,7 @@ _GPM_METRICS = {
 _LEAST_GPM_NS = 110_000_000
 
 Readings = dict[str, float | None]
+lent_module: str | None = None  # `gpuscope record`'s own pynvml.py, for a Python that has none
 
 
 @dataclass(frozen=True)
@@ -43,6 +45,10 @@ class Process:
 
 def connect() -> Any:
     """The `pynvml` module, initialised. It is never shut down, as the host program may use it too."""
+    if lent_module and "pynvml" not in sys.modules and not util.find_spec("pynvml"):
+        spec: Any = util.spec_from_file_location("pynvml", lent_module)
+        sys.modules["pynvml"] = util.module_from_spec(spec)
+        spec.loader.exec_module(sys.modules["pynvml"])
     try:
         import pynvml
     except ImportError:

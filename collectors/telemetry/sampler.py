@@ -10,7 +10,7 @@ from typing import Any
 
 from gpuscope.collectors.side_tables import write_table
 from gpuscope.collectors.telemetry import nvml
-from gpuscope.trace.side import METRICS, GpuFacts
+from gpuscope.side_format import METRICS, GpuFacts
 
 INTERVAL_S = 0.05
 # GPM needs more than 100 ms between samples, and PCIe's counters and the process lists are slow.

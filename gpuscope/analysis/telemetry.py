@@ -10,8 +10,9 @@ from gpuscope.analysis.arrays import groups
 from gpuscope.analysis.clock import Clock
 from gpuscope.analysis.intervals import Intervals
 from gpuscope.analysis.window import Window
+from gpuscope.side_format import METRICS, GpuFacts
 from gpuscope.trace import MISSING, Floats, Ints
-from gpuscope.trace.side import METRICS, GpuFacts, Samples, SideTables
+from gpuscope.trace.side import Samples, SideTables
 
 # NVML's reasons for a lower clock, without the harmless ones: an idle GPU and a display's setting.
 REASONS = {

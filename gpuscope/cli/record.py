@@ -18,6 +18,10 @@ _NOTHING_RECORDED = (
     "It must be a Python program that runs torch operators after any --delay, started without -I, -E or -S, "
     "and with PYTHONPATH passed on to its workers. With --stacks, one that calls no model needs --steps 0."
 )
+_NO_TRAFFIC = (
+    "gpuscope: the engine ended, and nothing was recorded. It needs requests once it is up, and after any "
+    "--delay. Its own warm-up and health checks do not count."
+)
 
 
 def record(
@@ -99,6 +103,9 @@ def record(
             _tell(late)
             if not traces:
                 _end_as(status)
+        if outcome.engine and not (traces or outcome.outlived):
+            _tell(_NO_TRAFFIC)
+            _end_as(status or 2)
         if not (traces or status):
             raise InputError(command[0], "it ended, and nothing was recorded", _NOTHING_RECORDED)
     else:

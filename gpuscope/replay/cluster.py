@@ -13,7 +13,7 @@ from gpuscope.readers.inputs.run_folder import Beside, read_beside
 from gpuscope.readers.job.members import Account, JobFiles
 from gpuscope.replay.job import TracedRank, build_rank
 from gpuscope.rules import Rules
-from gpuscope.trace.side import MachineCosts
+from gpuscope.side_format import MachineCosts
 
 _CONNECT_S = _WORKERS_S = 10
 

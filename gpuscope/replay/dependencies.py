@@ -12,8 +12,8 @@ from gpuscope.replay.edges import Cause, Edges, Nodes
 from gpuscope.replay.host_edges import host_edges
 from gpuscope.replay.profiler import find_overhead, in_calls, in_gaps, in_ops
 from gpuscope.replay.silences import Silences, find_silences
+from gpuscope.side_format import MachineCosts
 from gpuscope.trace import Ints, Trace
-from gpuscope.trace.side import MachineCosts
 
 
 @dataclass(frozen=True, eq=False)

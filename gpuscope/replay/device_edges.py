@@ -9,8 +9,8 @@ from gpuscope.analysis.idle import MOST_GAP_NS, MOST_LATENCY_NS, awaits_missing_
 from gpuscope.analysis.timeline import CallKind, DeviceOps, Timeline
 from gpuscope.replay import streams
 from gpuscope.replay.edges import Cause, Edges, Link, Nodes, running_causes
+from gpuscope.side_format import MachineCosts
 from gpuscope.trace import Ints, Mask, Trace
-from gpuscope.trace.side import MachineCosts
 
 # For traces with too few cases of their own, and no calibration; both are published figures for an H100.
 USUAL_GAP_NS = 2_100

@@ -22,8 +22,9 @@ from gpuscope.errors import InputError
 from gpuscope.replay.dependencies import Dependencies, find_dependencies
 from gpuscope.replay.graph import Graph, assemble
 from gpuscope.rules import Gpu, Rules
+from gpuscope.side_format import MachineCosts
 from gpuscope.trace import Finding, Trace
-from gpuscope.trace.side import MachineCosts, SideTables
+from gpuscope.trace.side import SideTables
 
 
 @dataclass(frozen=True, eq=False)

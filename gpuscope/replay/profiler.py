@@ -15,8 +15,8 @@ from gpuscope.analysis.matching import Matching
 from gpuscope.analysis.timeline import CallKind, Phase, Timeline
 from gpuscope.replay.edges import Edges, Link
 from gpuscope.rules import Role, Trait
+from gpuscope.side_format import MachineCosts
 from gpuscope.trace import MISSING, Floats, Ints, SpanKind, Trace
-from gpuscope.trace.side import MachineCosts
 
 # Each does next to nothing but call `as_strided`, so its own time is what recording that call cost.
 _VIEWS = "^aten::(select|slice|transpose|permute|unsqueeze|squeeze|expand)$"

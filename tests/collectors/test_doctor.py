@@ -18,7 +18,7 @@ from gpuscope.collectors.telemetry import doctor, doctor_probes
 from gpuscope.collectors.telemetry.machine_costs import add_to_run
 from gpuscope.readers import read_file
 from gpuscope.readers.inputs.side_tables import read_side_tables
-from gpuscope.trace.side import MachineCosts
+from gpuscope.side_format import MachineCosts
 
 MEASURED = MachineCosts("NVIDIA H100", 4_000, 8_000, 10_000, 0, 1_500, 2_400, 2_000, 1_200, 2_900.0)
 

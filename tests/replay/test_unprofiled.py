@@ -14,7 +14,7 @@ from gpuscope.replay.predict import Predictor
 from gpuscope.replay.profiler import Events, Overhead, Prices
 from gpuscope.results.recording import predictor_for
 from gpuscope.serving.steps import worker_steps
-from gpuscope.trace.side import MachineCosts
+from gpuscope.side_format import MachineCosts
 
 
 def eager(op_us=0.0, frame_us=0.0, buffer_us=0):

@@ -12,8 +12,7 @@ from typing import Any
 import numpy as np
 
 from gpuscope.readers.files.names import natural
-from gpuscope.trace import Finding, Floats, Ints
-from gpuscope.trace.side import (
+from gpuscope.side_format import (
     FORMAT,
     METADATA_KEY,
     METRICS,
@@ -21,11 +20,9 @@ from gpuscope.trace.side import (
     MOST_LAYERS,
     GpuFacts,
     MachineCosts,
-    Routes,
-    Samples,
-    SideTables,
-    Tenants,
 )
+from gpuscope.trace import Finding, Floats, Ints
+from gpuscope.trace.side import Routes, Samples, SideTables, Tenants
 
 TABLE_NAME = re.compile(r"rank(\d{1,9})\.(nvml|processes|routing|calibration)\.parquet")
 _BATCH_ROWS = 4096

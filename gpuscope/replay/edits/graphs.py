@@ -14,8 +14,8 @@ from gpuscope.replay.edges import Link
 from gpuscope.replay.edits.host import DATA_LOADING, gaps_before_calls
 from gpuscope.replay.job import TracedJob
 from gpuscope.replay.profiler import GRAPH_LAUNCH_NS
+from gpuscope.side_format import MachineCosts
 from gpuscope.trace import MISSING, Ints, Mask
-from gpuscope.trace.side import MachineCosts
 
 
 @dataclass(frozen=True)
