@@ -16,12 +16,13 @@ from gpuscope.render.health import MINOR, doubts, label
 from gpuscope.render.overheads import communication, launches, peers
 from gpuscope.render.path import causes, shares
 from gpuscope.render.routing import routing
+from gpuscope.render.server import engine_step, server_metrics
 from gpuscope.render.serving import answer, serving
 from gpuscope.render.sharing import sharing
 from gpuscope.render.telemetry import telemetry
 from gpuscope.render.terminal import heading, paragraph, table, text
 from gpuscope.replay.breakdown import pace_of
-from gpuscope.results.recording import job_of
+from gpuscope.results.recording import is_traced, job_of
 from gpuscope.units import count, duration, percent, step_name
 
 if TYPE_CHECKING:
@@ -63,9 +64,11 @@ def report(analysis: "Analysis", detailed: bool = False) -> Iterator[RenderableT
     if analysis.total is None:
         yield text(tag + no_verdict(analysis), "bold")
         yield from doubts(analysis.health, len(recording.ranks), detailed)
+        yield from server_metrics(analysis.server)
         return
     for phase in analysis.by_phase or [None]:
         yield text(tag + verdict(analysis, phase), "bold")
+    yield from engine_step(analysis)
     yield from _everything(analysis) if detailed else _screen(analysis)
 
 
@@ -91,6 +94,7 @@ def _screen(analysis: "Analysis") -> Iterator[RenderableType]:
         "routing": routing(analysis),
         "sharing": sharing(analysis, False),
         "telemetry": telemetry(analysis),
+        "metrics": server_metrics(analysis.server),
     }
     more = ["every change"] * (len(analysis.recommendations) > 1) + ["kernels", "launches"]
     more += ["ranks"] * any(peers(analysis))
@@ -142,6 +146,7 @@ def _everything(analysis: "Analysis") -> Iterator[RenderableType]:
         yield heading("Across ranks")
         yield table("lw", rows)
     yield from (*pipeline(analysis), *routing(analysis), *sharing(analysis, True))
+    yield from server_metrics(analysis.server)
     yield from (*serving(analysis), *telemetry(analysis), *advice(analysis), *details(analysis))
 
 
@@ -165,6 +170,8 @@ def _setting(analysis: "Analysis") -> list[str]:
 
 
 def no_verdict(analysis: "Analysis") -> str:
+    if not is_traced(analysis.recording):
+        return "No trace, so no verdict on where a step's time goes."
     if job_of(analysis.recording).timed:
         return "No verdict: the trace holds no GPU work."
     return "No verdict: the GPU's timestamps cannot be true."

@@ -17,9 +17,11 @@ from gpuscope.analysis.imbalance import imbalance_by_layer
 from gpuscope.analysis.launches import Launches
 from gpuscope.analysis.pipeline import Pipeline, find_pipeline
 from gpuscope.analysis.routing import Routing
+from gpuscope.analysis.server_check import ServerCheck, check_against, server_findings
 from gpuscope.analysis.telemetry_summary import Telemetry, telemetry_in
 from gpuscope.analysis.window import Idle
 from gpuscope.deployment.summary import described
+from gpuscope.readers.inputs.metrics import ServerMetrics
 from gpuscope.replay.blame import PathSummary
 from gpuscope.replay.breakdown import (
     Breakdown,
@@ -40,7 +42,7 @@ from gpuscope.replay.predict import Predictor
 from gpuscope.replay.sharing import Sharing, sharing_in
 from gpuscope.results.data import analysis_data
 from gpuscope.results.loading import Paths, recorded
-from gpuscope.results.recording import Recording, health_frame, job_of, predictor_for
+from gpuscope.results.recording import Recording, health_frame, job_of, metrics_of, predictor_for
 from gpuscope.results.serving import Serving, serving_of
 from gpuscope.trace import MISSING
 
@@ -94,6 +96,15 @@ class Analysis:
     def deployment(self) -> dict[str, Any]:
         """As under that key in the JSON."""
         return described(job_of(self.recording).deployment)
+
+    @property
+    def server(self) -> ServerMetrics | None:
+        """What the engine's own metrics say."""
+        return metrics_of(self.recording)
+
+    @cached_property
+    def server_check(self) -> ServerCheck | None:
+        return check_against(self.server, self.phases)
 
     @property
     def devices(self) -> pd.DataFrame:
@@ -187,6 +198,7 @@ def analyze(source: Paths | Recording, *, window: str = "steps") -> Analysis:
         telemetry = telemetry_in(job.side, chosen, job.host_clocks, clusters)
         at_floors = steps_at_floors(predictor, efficiency)
         advice = advising.result()
+    phases = phase_frame(chosen, by_phase, unprofiled)
     doubts = [
         *check_window(chosen),
         *efficiency.findings,
@@ -194,13 +206,14 @@ def analyze(source: Paths | Recording, *, window: str = "steps") -> Analysis:
         *verdict_findings(by_phase or {"unknown": total}),
         *(telemetry.findings if telemetry else ()),
         *unexplained_findings(diagnosis.share(Cause.UNEXPLAINED)),
+        *server_findings(check_against(metrics_of(recording), phases)),
     ]
     findings = [*job.findings(), *((None, finding) for finding in doubts)]
     return Analysis(
         recording,
         "all" if chosen.whole else "steps",
         health=health_frame(findings),
-        phases=phase_frame(chosen, by_phase, unprofiled),
+        phases=phases,
         batches=batch_frame(chosen),
         total=total,
         by_phase=by_phase,

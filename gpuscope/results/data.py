@@ -43,6 +43,7 @@ def analysis_data(analysis: "Analysis") -> dict[str, Any]:
             "imbalance": analysis.imbalance,
             "sharing": analysis.sharing,
             "serving": analysis.serving,
+            "server": analysis.server and plain(analysis.server) | {"check": analysis.server_check},
             "telemetry": analysis.telemetry,
             "routing": analysis.routing,
             "efficiency": analysis.efficiency,

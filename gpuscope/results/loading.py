@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING
 from gpuscope import readers
 from gpuscope.errors import InputError, refuse_empty
 from gpuscope.readers.files.listing import list_files
+from gpuscope.readers.inputs.metrics_file import metrics_alone
 from gpuscope.readers.inputs.options import Options, read_options
 from gpuscope.readers.inputs.run_folder import read_beside
 from gpuscope.rules import load_rules
@@ -52,6 +53,10 @@ def load(
     if not sources:
         raise InputError("gpuscope.load", "no path was given", "Pass a trace file or a folder of ranks.")
     given = read_options(Options(config, gpu, engine, parallel, precision, kv_precision, context), ruleset)
+    if len(sources) == 1 and (metrics := metrics_alone(Path(sources[0]))):
+        from gpuscope.results.metrics_only import without_traces
+
+        return without_traces(Path(sources[0]), metrics, given, ruleset)
     eager_files = []
     if eager is not None:
         refuse_empty(eager=[eager])
@@ -98,6 +103,7 @@ def load(
         beside.runs.notes,
         tuple(file.absolute() for file in inputs),
         beside.runs.workload,
+        _metrics=beside.metrics,
     )
 
 

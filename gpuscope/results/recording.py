@@ -18,6 +18,7 @@ from gpuscope.analysis.timeline import PHASES, ROLES
 from gpuscope.analysis.window import choose_window
 from gpuscope.deployment.batch import Requests
 from gpuscope.errors import InputError
+from gpuscope.readers.inputs.metrics import ServerMetrics
 from gpuscope.readers.inputs.run_settings import Workload
 from gpuscope.replay.job import TracedJob
 from gpuscope.replay.predict import Predictor
@@ -35,13 +36,15 @@ class Recording:
     _inputs: tuple[Path, ...] = ()  # the traces, rule files and config, which no output may replace
     _workload: Workload | None = None  # the reference server's
     _prefills: "Recording | None" = None  # for the planner: the same server's, recorded apart
+    _metrics: ServerMetrics | None = None  # the engine's own
+    _traced: bool = True  # False where there are only those
 
     def __repr__(self) -> str:
         return f"<Recording of {self.source!r}: {len(self.ranks)} ranks, {len(self._job.timeline.ops):,} ops>"
 
     @property
     def ranks(self) -> list[int]:
-        return list(self._job.timeline.processes)
+        return list(self._job.timeline.processes) if self._traced else []
 
     @property
     def synthetic(self) -> bool:
@@ -61,11 +64,12 @@ class Recording:
             for key, value in (*process.environment.items(), *names):
                 values.setdefault(key, set()).add(value)
         found = {key: ", ".join(sorted(each)) for key, each in values.items()}
-        return {"ranks": str(timeline.world_size)} | found | self._notes
+        return ({"ranks": str(timeline.world_size)} | found if self._traced else {}) | self._notes
 
     @cached_property
     def health(self) -> pd.DataFrame:
-        return health_frame(list(self._job.findings()))
+        found = self._job.findings() if self._traced else ((None, each) for each in self._job.job_findings)
+        return health_frame(list(found))
 
     @cached_property
     def steps(self) -> pd.DataFrame:
@@ -191,10 +195,21 @@ def prefills_of(recording: Recording) -> Recording | None:
     return recording._prefills  # noqa: SLF001
 
 
+def metrics_of(recording: Recording) -> ServerMetrics | None:
+    return recording._metrics  # noqa: SLF001
+
+
+def is_traced(recording: Recording) -> bool:
+    return recording._traced  # noqa: SLF001
+
+
 def predictor_for(recording: Recording, window: str, as_stamped: bool = False) -> Predictor:
     if window not in ("steps", "all"):
         raise InputError(f"window {window!r}", "there is no such window", "Use steps or all.")
     job = job_of(recording)
+    if not is_traced(recording):
+        remedy = "Record with the profiler, by leaving out --metrics-only."
+        raise InputError(recording.source, "it holds an engine's metrics, and no trace", remedy)
     if not len(job.timeline.ops):
         remedy = "Run gpuscope analyze on it to see how to record better."
         raise InputError(recording.source, "the trace holds no GPU work", remedy)

@@ -107,7 +107,9 @@ def summarise(engine: str, role: str | None, stretch: Stretch, after: Stretch | 
         max_running=_whole(levels.get("max_running")) or None,
         preemptions=_whole(totals.get("preemptions")),
         decode=_decode(timed),
-        prefill_token_ns=_ratio(timed.get("prefill.us", 0) * _NS_A_US or None, timed.get("prefill.tokens")),
+        prefill_token_ns=_whole(
+            _ratio(timed.get("prefill.us", 0) * _NS_A_US or None, timed.get("prefill.tokens"))
+        ),
         prefill_ns=times["prefill"],
         ttft_ns=times["ttft"],
         tpot_ns=times["tpot"],
@@ -135,9 +137,10 @@ def _histogram(totals: Mapping[str, float], name: str, unit: float) -> Histogram
     def edge(share: float) -> float | None:
         wanted = share * (buckets.get(math.inf) or math.inf)
         found = min((bound for bound, n in buckets.items() if n >= wanted), default=math.inf)
-        return found * unit if found < math.inf else None
+        return round(found * unit) if found < math.inf else None
 
-    return Histogram(round(count), total / count * unit, edge(0.5), edge(0.99))
+    mean = total / count * unit
+    return Histogram(round(count), round(mean) if unit > 1 else mean, edge(0.5), edge(0.99))
 
 
 def _decode(totals: Mapping[str, float]) -> DecodeSteps | None:
@@ -150,8 +153,8 @@ def _decode(totals: Mapping[str, float]) -> DecodeSteps | None:
     # The sums give no error of the fit, so refuse a narrow range, or a line that no step can follow.
     if steps >= 3 * _FEWEST_STEPS and deviation >= max(0.5, _SAME_BATCH * batch):
         fitted = (b_us / steps - batch * step) / deviation**2
-        slope = fitted * _NS_A_US if 0 <= fitted * batch <= step else None
-    return DecodeSteps(round(steps), batch, deviation, step * _NS_A_US, slope, tokens / b)
+        slope = round(fitted * _NS_A_US) if 0 <= fitted * batch <= step else None
+    return DecodeSteps(round(steps), batch, deviation, round(step * _NS_A_US), slope, tokens / b)
 
 
 def _notes(engine: str, stretch: Stretch) -> list[str]:

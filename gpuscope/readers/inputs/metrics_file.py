@@ -5,13 +5,17 @@ import gzip
 import json
 import re
 import zlib
+from collections.abc import Sequence
+from contextlib import suppress
 from os import PathLike
 from pathlib import Path
 from typing import Any
 
 from gpuscope.errors import InputError
+from gpuscope.readers.files.listing import list_files, named_like_trace
 from gpuscope.readers.inputs.metrics import ServerMetrics, Stretch, summarise
 from gpuscope.readers.inputs.metrics_scrape import ROLES, is_amount, parse_loads, parse_metrics
+from gpuscope.trace import Finding
 
 NAME, FORMAT = "metrics.json", 1
 _LARGEST_BYTES = 64 * 2**20
@@ -25,14 +29,34 @@ _SIGNS = re.compile(
 def read_metrics(path: str | PathLike[str]) -> ServerMetrics | None:
     """`path` is a run folder or a file. None if it holds no metrics."""
     file = Path(path)
-    file = file / NAME if file.is_dir() else file
-    if not file.is_file() or not (file.name == NAME or _looks_like_metrics(file)):
+    in_run = file.is_dir()
+    file = file / NAME if in_run else file
+    if not (file.is_file() and (in_run or _looks_like_metrics(file))):
         return None
     try:
         return _parse(_text(file, _LARGEST_BYTES + 1))
     except (OSError, EOFError, zlib.error, ValueError, RecursionError) as error:
         cause = f"its metrics cannot be read ({getattr(error, 'strerror', None) or error})"
         raise InputError(file, cause, "Take them again with record --server URL --metrics-only.") from None
+
+
+def metrics_alone(path: Path) -> ServerMetrics | None:
+    """The metrics, if `path` is a file of them or a run folder that has no traces."""
+    # The trace readers explain a path that cannot be read.
+    with suppress(OSError):
+        is_run = (path / NAME).is_file() and (path / "run.json").is_file()
+        if path.is_file() or (is_run and not any(map(named_like_trace, list_files([path]).files))):
+            return read_metrics(path)
+    return None
+
+
+def metrics_beside(folders: Sequence[Path]) -> tuple[ServerMetrics | None, list[Finding]]:
+    """For the run folders of one job's traces. Metrics that cannot be used cost only themselves."""
+    try:
+        found = {each for folder in folders if (each := read_metrics(folder))}
+    except InputError as error:
+        return None, [Finding("unreadable_metrics", f"{error.source}: {error.cause}.", error.remedy)]
+    return found.pop() if len(found) == 1 else None, []
 
 
 def _looks_like_metrics(file: Path) -> bool:

@@ -9,6 +9,8 @@ from pathlib import Path
 from typing import TypeVar
 
 from gpuscope.readers.files.listing import DEEPEST, named_like_trace
+from gpuscope.readers.inputs.metrics import ServerMetrics
+from gpuscope.readers.inputs.metrics_file import metrics_beside
 from gpuscope.readers.inputs.run_file import Runs, read_runs
 from gpuscope.readers.inputs.side_tables import TABLE_NAME, read_side_tables
 from gpuscope.readers.job.captures import FAR_NS
@@ -28,6 +30,7 @@ class Beside:
     side: SideTables
     runs: Runs
     findings: list[Finding]
+    metrics: ServerMetrics | None = None
 
 
 def read_beside(job: JobFiles) -> Beside:
@@ -53,7 +56,8 @@ def read_beside(job: JobFiles) -> Beside:
             side.routes | _attached(routes, owners, "routing", findings),
             side.machine_costs or own.machine_costs,
         )
-    return Beside(side, runs, findings)
+    metrics, unread = metrics_beside(list(homes))
+    return Beside(side, runs, findings + unread, metrics)
 
 
 def _files(folder: Path) -> list[Path]:
