@@ -23,7 +23,7 @@ from gpuscope.readers.inputs.tables import (
 )
 
 _REMEDY = (
-    "Give the JSON of vllm bench serve --save-result or of sglang.bench_serving, "
+    "Give the JSON of vllm bench serve --save-result or of sglang.benchmark.serving, "
     "or a CSV with concurrency, input_tokens, output_tokens, ttft_ms and tpot_ms."
 )
 _COLUMNS = {
