@@ -25,8 +25,8 @@ _VLLM_SETTINGS = {
     "model_config": "dtype quantization max_model_len enforce_eager",
     "cache_config": """cache_dtype block_size gpu_memory_utilization enable_prefix_caching
         kv_cache_size_tokens""",
-    "parallel_config": """tensor_parallel_size pipeline_parallel_size data_parallel_size
-        enable_expert_parallel is_moe_model enable_eplb all2all_backend enable_dbo disable_custom_all_reduce""",
+    "parallel_config": """tensor_parallel_size pipeline_parallel_size data_parallel_size is_moe_model
+        enable_expert_parallel enable_eplb all2all_backend enable_dbo disable_custom_all_reduce""",
     "scheduler_config": "max_num_batched_tokens max_num_seqs enable_chunked_prefill async_scheduling",
     "kernel_config": "moe_backend",
     "device_config": "device",

@@ -57,6 +57,11 @@ class Profiler:
                 remedy = f"Leave it out, and set {setting} in the server's --profiler-config."
                 raise InputError(option, f"vLLM {engine.version} would ignore it", remedy)
 
+    def check_free(self) -> None:
+        if self._engine.name == "sglang" and self._engine.since(0, 5):
+            # A plain start would replace a profile in progress. One for a later step is refused instead.
+            self._accepted(*self._server.ask("POST", "/start_profile", {"start_step": _NEVER}, self._timeout))
+
     def run(self, files: TraceFiles, folder: Path | None, ended: Callable[[], object]) -> InputError | None:
         """Returns what went wrong in stopping. SGLang is told to write to `folder`, if there is one."""
         self._start(folder)
@@ -79,9 +84,6 @@ class Profiler:
         return trouble
 
     def _start(self, folder: Path | None) -> None:
-        if self._engine.name == "sglang" and self._engine.since(0, 5):
-            # A plain start would replace a profile in progress. One for a later step is refused instead.
-            self._accepted(*self._server.ask("POST", "/start_profile", {"start_step": _NEVER}, self._timeout))
         try:
             status, text = self._server.ask("POST", "/start_profile", self._request(folder), self._timeout)
         except (Unanswered, KeyboardInterrupt):

@@ -13,6 +13,7 @@ from pathlib import Path
 from typing import Protocol
 
 from gpuscope.collectors.engines.endpoints import Server, Unanswered
+from gpuscope.collectors.engines.experts import ExpertRecorder
 from gpuscope.collectors.engines.identity import Engine, identify
 from gpuscope.collectors.engines.load import Clients, Load
 from gpuscope.collectors.engines.metrics import Watch
@@ -59,6 +60,7 @@ def record_server(folder: Path, window: Window, options: ServerOptions) -> int:
         profiler = Profiler(server, engine, window, options.timeout)
         profiler.check(server_dir, options.asked)
         config, watch = find_config(engine, options.config), Watch(server, engine.name)
+        experts = ExpertRecorder(server, engine, config.top_k, server_dir, options.timeout)
         with (
             _interruptions() as interruptions,
             _loaded(server, engine, options, config, interruptions) as load,
@@ -67,14 +69,19 @@ def record_server(folder: Path, window: Window, options: ServerOptions) -> int:
             if interruptions:
                 raise KeyboardInterrupt
             files = TraceFiles(server_dir or share.folder)
-            trouble = profiler.run(files, None if server_dir else share.folder, lambda: interruptions)
+            profiler.check_free()
+            with experts.recording():
+                trouble = profiler.run(files, None if server_dir else share.folder, lambda: interruptions)
             traces = files.await_whole(engine.ranks, options.timeout, interruptions)
             if not traces:
                 raise trouble or _no_traces(server, engine, files.folder)
             if not isinstance(trouble, Unanswered):
                 watch.after(window.seconds, lambda: interruptions)
-            settings = _honoured(window, profiler, traces) | load()
-            _keep(share, traces, engine, settings, [config, watch])
+            settings = load()
+        with _interruptions():
+            experts.place(traces)
+            settings = _honoured(window, profiler, traces) | settings
+            _keep(share, traces, engine, settings, [config, watch, experts])
         if isinstance(trouble, Unanswered):
             raise trouble
         return len(traces)
