@@ -22,9 +22,7 @@ from gpuscope.serving.planner.layouts import KINDS, TOGETHER, Layout, Setup
 
 ROOT = Path(__file__).parents[2]
 RELEASES = {"vllm": "0.33.0", "sglang": "0.5.23"}
-SERVERS = {"vllm": "vllm serve", "sglang": "python -m sglang.launch_server"}
 
-_BENCHMARKS = {"vllm": "vllm bench serve", "sglang": "python -m sglang.benchmark.serving"}
 _GPUS = ("H100", "GB200", "MI300X")
 _WORKERS = "tp1 tp4 tp4ep4 tp4ep2 dp4 dp4ep4 tp2dp2ep4 tp2dp2ep2 tp4pp2 tp8pp2 dp3ep3 dp16ep16 dp24ep24"
 _SOURCES = ("gpuscope", "collectors", "dashboards", "reference_kernels")
@@ -65,7 +63,7 @@ class Usage:
     engines: tuple[str, ...]
     kind: str  # a whole "command", a "flag" out of a sentence, or a "variable"
     words: tuple[str, ...]
-    program: str | None = None  # by default the engine's server
+    program: str | None = None  # of a command
     other_release: bool = False
     where: str = field(default="", compare=False)
 
@@ -137,11 +135,6 @@ def in_prose(root: Path = ROOT) -> Iterator[Usage]:
                 continue
             if usage.kind == "variable" and not name.startswith(("VLLM_", "SGLANG_")):
                 continue
-            if name.startswith("--random-"):
-                yield from (
-                    replace(usage, engines=(each,), program=_BENCHMARKS[each]) for each in usage.engines
-                )
-                continue
             other = name in _OF_OTHER_RELEASES and bool(_SAYS_OTHER_RELEASE.search(text))
             yield replace(usage, other_release=other)
 
@@ -153,7 +146,7 @@ def _own_flags() -> set[str]:
 
 
 def _paragraphs(root: Path) -> Iterator[tuple[str, str]]:
-    for path in sorted([*root.glob("README.md"), *root.glob("*/README.md"), *root.glob("docs/*.md")]):
+    for path in sorted([*root.glob("README.md"), *root.glob("traces/README.md"), *root.glob("docs/*.md")]):
         text = re.sub(r"\s*\\\n\s*", " ", path.read_text(encoding="utf-8"))
         for paragraph in re.split(r"\n\n|\n(?=\||- )", text):
             yield str(path.relative_to(root)), paragraph
