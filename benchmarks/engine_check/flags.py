@@ -9,7 +9,6 @@ from pathlib import Path
 
 from benchmarks.engine_check.flags_printed import (
     RELEASES,
-    SERVERS,
     Usage,
     in_fixes,
     in_plans,
@@ -26,6 +25,7 @@ KNOWN_BAD = {
     "vllm": (
         "Pass --dbo-schedule all-reduce-overlap.",
         "Pass --enable-expert-par.",
+        "Pass --enable-expert-parallel true.",
         "Pass --disable-cascade-attn.",
         "Pass --moe-backend tritonn.",
         "Pass --attention-backend FLASH.",
@@ -96,9 +96,9 @@ def _ask(engine: str, python: Path, usages: list[Usage], model: Path) -> tuple[s
     questions = [
         {
             "kind": usage.kind,
-            "program": usage.program or SERVERS[engine],
+            "program": usage.program,
             "words": [placeholder.sub(lambda found: stand_ins[found[1]], word) for word in usage.words],
-            "model": [str(model)] if engine == "vllm" else ["--model-path", str(model)],
+            "model": str(model),
         }
         for usage in usages
     ]

@@ -23,6 +23,11 @@ from pathlib import Path
 from unittest import mock
 
 _DEPRECATED = re.compile(r"deprecat|will be removed", re.IGNORECASE)
+# The server, its benchmark, and what precedes the server's model.
+_PROGRAMS = {
+    "vllm": ("vllm serve", "vllm bench serve", []),
+    "sglang": ("python -m sglang.launch_server", "python -m sglang.benchmark.serving", ["--model-path"]),
+}
 
 
 class RefusedError(Exception):
@@ -84,9 +89,12 @@ def parser_of(program: str) -> argparse.ArgumentParser:
     return parser
 
 
+def _name(word: str) -> str:
+    return "--optimization-level" if re.fullmatch(r"-O\d", word) else re.split(r"[.=]", word)[0]
+
+
 def action_of(parser: argparse.ArgumentParser, word: str) -> argparse.Action:
-    name = "-O" if re.fullmatch(r"-O\d", word) else re.split(r"[.=]", word)[0]
-    name = {"-O": "--optimization-level"}.get(name, name)
+    name = _name(word)
     # By its whole name: argparse would take a prefix, until a release adds a second flag with it.
     if not (action := parser._option_string_actions.get(name)):
         raise RefusedError(f"there is no flag {name}")
@@ -132,14 +140,20 @@ def _check_sglang_values(args: argparse.Namespace) -> None:
     handle_deprecated_args(ServerArgs.from_cli_args(args))
 
 
-def check_flag(program: str, words: list[str], model: list[str]) -> None:
-    """One flag out of a sentence, which may name it without a value."""
-    action = action_of(parser_of(program), words[0])
-    if words[1:] or action.nargs == 0 or re.search(r"=|^-O\d", words[0]):
-        check_command(program, model + words)
+def check_flag(engine: str, words: list[str], model: str) -> None:
+    """One flag out of a sentence, which may name it without a value. The server's, else the benchmark's."""
+    program, benchmark, model_flag = _PROGRAMS[engine]
+    start, name = [*model_flag, model], _name(words[0])
+    if name not in parser_of(program)._option_string_actions:
+        program, start = benchmark, ["--model", model]
+    switch = action_of(parser_of(program), words[0]).nargs == 0
+    if switch and words[1:] and not re.fullmatch(r"(?i)true|false|\d+", words[1]):
+        words = words[:1]  # the sentence goes on
+    if words[1:] or switch or re.search(r"=|^-O\d", words[0]):
+        check_command(program, start + words)
     elif "." in words[0]:
         try:
-            check_command(program, [*model, words[0], "null"])
+            check_command(program, [*start, words[0], "null"])
         except RefusedError as error:
             if "unexpected_keyword_argument" in str(error):
                 raise
@@ -171,12 +185,12 @@ def check_variable(engine: str, word: str) -> None:
             read()
 
 
-def verdict(engine: str, kind: str, program: str, words: list[str], model: list[str]) -> str | None:
+def verdict(engine: str, kind: str, program: str, words: list[str], model: str) -> str | None:
     try:
         if kind == "variable":
             check_variable(engine, words[0])
         elif kind == "flag":
-            check_flag(program, words, model)
+            check_flag(engine, words, model)
         else:
             check_command(program, words)
     except Exception as error:  # noqa: BLE001 - the engines refuse with errors of any type
