@@ -28,7 +28,8 @@ class Tally:
     def add(self, now: float, scrape: Scrape | None) -> None:
         """None stands for a scrape that failed. Counters may have restarted and grown back meanwhile."""
         if scrape is None:
-            self._missed = True
+            self._totals["lost_s"] += now - self._last[0] if self._last else 0
+            self._last, self._missed = self._last and (now, self._last[1]), True
             return
         if self._last:
             self._interval(now - self._last[0], now, self._last[1], scrape)

@@ -7,7 +7,7 @@ import pandas as pd
 
 from gpuscope.readers.inputs.metrics import ServerMetrics
 from gpuscope.trace import Finding
-from gpuscope.units import count, duration
+from gpuscope.units import count
 
 # The engine gives a mean, and at other moments; the estimate is of a typical step.
 _ALLOWED = 0.1
@@ -20,14 +20,6 @@ class ServerCheck:
     before_ns: int | None
     after_ns: int | None
     agrees: bool | None  # None where the two times give different answers
-
-    @property
-    def measured(self) -> str:
-        if self.before_ns and self.after_ns:
-            return f"{duration(self.before_ns)} before the profiler and {duration(self.after_ns)} after"
-        return (
-            f"{duration(self.before_ns or self.after_ns or 0)} {'before' if self.before_ns else 'after'} it"
-        )
 
 
 def check_against(server: ServerMetrics | None, phases: pd.DataFrame) -> ServerCheck | None:

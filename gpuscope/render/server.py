@@ -12,14 +12,18 @@ from gpuscope.units import count, duration, percent
 if TYPE_CHECKING:
     from gpuscope.results.analysis import Analysis
 
-_AGREEMENT = {True: "which agrees", False: "which disagrees", None: "too unsteady to check the estimate"}
+_AGREEMENT = {True: "which agrees", False: "which disagrees", None: "which is too unsteady for a check"}
 
 
 def engine_step(analysis: "Analysis") -> Iterator[RenderableType]:
     """One line, to stand under the verdict."""
     if check := analysis.server_check:
         batch = count(check.requests, "request")
-        yield text(f"The engine timed {batch} a step at {check.measured}, {_AGREEMENT[check.agrees]}.")
+        sides = {"before": check.before_ns, "after": check.after_ns}
+        times = " and ".join(f"{duration(ns)} {side}" for side, ns in sides.items() if ns)
+        yield text(
+            f"By the engine's clock, decoding {batch} took {times} profiling, {_AGREEMENT[check.agrees]}."
+        )
     elif analysis.server and (steps := analysis.server.decode or analysis.server.decode_after):
         why = "since start-up" if analysis.server.seconds is None else "without the profiler"
         yield text(f"The engine timed {_step(steps)} {why}, which cannot be set against this trace.")

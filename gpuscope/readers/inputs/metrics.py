@@ -84,7 +84,7 @@ def summarise(engine: str, role: str | None, stretch: Stretch, after: Stretch | 
     totals, levels = stretch.totals, stretch.levels
     # Totals cannot be told apart afterwards, so one profile spoils every time in them.
     timed = {} if totals.get("profile_calls") else totals
-    seconds, requests = totals.get("seconds") or None, totals.get("input.count")
+    seconds, requests = totals.get("seconds"), totals.get("input.count")
     computed = _ratio(totals.get("computed.sum"), totals.get("input.sum"))
     times = {
         name: _histogram(timed, name, _NS_A_SECOND) for name in ("prefill", "ttft", "tpot", "itl", "queue")
@@ -166,7 +166,7 @@ def _notes(engine: str, stretch: Stretch) -> list[str]:
     )
     grown = levels.get("last_waiting", 0) - levels.get("first_waiting", 0)
     said = {
-        "These are totals since start-up, so they give no rate, and hold the warm-up and every load since.": (
+        "These are totals since start-up. They give no rate, and hold the warm-up and all that ran since.": (
             not watched and worked
         ),
         "The profiler ran since start-up, so the times are left out. Use record --metrics-only.": totals.get(

@@ -21,6 +21,7 @@ NAME, FORMAT = "metrics.json", 1
 _LARGEST_BYTES = 64 * 2**20
 _HEAD_BYTES = 2**16
 _KEY = re.compile(r"[a-z_.]+(<=(inf|\d+(\.\d+)?(e[-+]\d+)?))?")
+_ITERATION = re.compile(r"^[^\n{]{0,200}Iteration\(\d+\): \d+ context requests", re.M)
 _SIGNS = re.compile(
     r'^(# (HELP|TYPE) )?(vllm|sglang):\w+[ {]|\A\s*\{.*"(loads|unprofiled)"\s*:\s*[\[{]', re.M | re.S
 )
@@ -64,7 +65,13 @@ def _looks_like_metrics(file: Path) -> bool:
         head = _text(file, _HEAD_BYTES)
     except (OSError, EOFError, zlib.error):
         return False
-    return '"traceEvents"' not in head and bool(_SIGNS.search(head))
+    # A trace may quote the engine: Nsight's database holds its log.
+    if "\0" in head or '"traceEvents"' in head:
+        return False
+    if _ITERATION.search(head):
+        cause = "vLLM's iteration log times only the wait for a step's result, which is no step time"
+        raise InputError(file, cause, "Use record --server URL --metrics-only.")
+    return bool(_SIGNS.search(head))
 
 
 def _text(file: Path, most: int) -> str:
