@@ -9,8 +9,8 @@ from typing import Any
 
 import numpy as np
 
+from gpuscope.side_format import MOST_EXPERTS, MOST_LAYERS
 from gpuscope.trace import Ints
-from gpuscope.trace.side import MOST_EXPERTS, MOST_LAYERS
 
 _MOST_BYTES = 2**30
 _TYPES = {"IntStorage": "<i4", "LongStorage": "<i8"}
