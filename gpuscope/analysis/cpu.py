@@ -4,7 +4,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from gpuscope.analysis.arrays import FOREVER, NEVER, at, groups, named, row_of
+from gpuscope.analysis.arrays import FOREVER, NEVER, at, groups, marked, named, row_of, sum_by
 from gpuscope.trace import (
     MISSING,
     Calls,
@@ -23,10 +23,19 @@ from gpuscope.trace import (
 INLINE_CALL, _WAIT_CALL = "run on this thread", "gloo EventSynchronize"
 # These only describe tensors. Their time is the framework's, and so the host's.
 _NO_WORK = (
-    r"^(?!aten::|_C::|sgl_kernel::)|_metadata$|^aten::(t|view(_as)?|_unsafe_view|select|slice|narrow|transpose|permute|expand(_as)?|(un)?squeeze|"
-    r"(un)?flatten|as_strided|detach_?|alias|unbind|split(_with_sizes)?|chunk|(new_)?empty(_like|_strided)?|"
+    r"^c10d::|_metadata$|^aten::(t|view(_as)?|_unsafe_view|select|slice|narrow|transpose|permute|"
+    r"expand(_as)?|(un)?squeeze|(un)?flatten|"
+    r"as_strided|detach_?|alias|unbind|split(_with_sizes)?|chunk|(new_)?empty(_like|_strided)?|"
     r"lift_fresh|resolve_(conj|neg)|result_type|promote_types|item|is_nonzero|numpy_T|mT|movedim)$"
 )
+# An op has a namespace, or is a kernel that torch.compile generated.
+_OP = r"^\w+::\w|^(graph_\d+_)?cpp_fused"
+# Ops that only call others or wait for them: autograd's nodes, and those that engines define in Python.
+_WRAPPER = (
+    r"^(autograd|torch|prim|profiler|gpuscope|_?c10d_functional\w*|vllm(_ir)?|sglang)::"
+    r"|Backward\d*$|::wait(_|$)"
+)
+_COMPILED = r"^(aten|c10d|\w*_C(_\w+)?|sgl_kernel)::"
 # A wait with no mark shows as a caller that is idle when the transfer ends, and then goes on.
 _IDLE_NS, _RESUMES_NS = 50_000, 1_000_000
 
@@ -41,8 +50,7 @@ def cpu_lanes(trace: Trace) -> Trace:
     is_op = spans.kind == SpanKind.OP
     enqueues = spans.take(is_op & named(strings, spans.name, "^c10d::"))
     transfers = spans.take(named(strings, spans.name, "^gloo:"))
-    # Autograd's and other wrappers are passed over for the ops inside them.
-    outermost = _outermost(spans.take(is_op & named(strings, spans.name, "^(aten|c10d|_C|sgl_kernel)::")))
+    outermost = _outermost(_native_ops(trace))
     work = outermost.take(~named(strings, outermost.name, _NO_WORK) & ~_converts_nothing(trace, outermost))
     # gloo's workers copy their results with torch ops, which are part of the transfer.
     work = work.take(np.isin(work.thread, enqueues.thread) | ~np.isin(work.thread, transfers.thread))
@@ -97,6 +105,43 @@ def cpu_lanes(trace: Trace) -> Trace:
         devices={0: Device("CPU")},
         environment=trace.environment | {"lanes": "cpu"},
     )
+
+
+def _native_ops(trace: Trace) -> Spans:
+    """Ops of any namespace, less the wrappers, which are passed over for the ops inside them.
+
+    A trace does not say what an op is written in. So one of an unknown library is a wrapper if it runs
+    Python, calls another library's op, or spends most of its time in torch's own.
+    """
+    spans, strings = trace.spans, trace.strings
+    ops = spans.take((spans.kind == SpanKind.OP) & named(strings, spans.name, _OP))
+    ops = ops.take(~named(strings, ops.name, _WRAPPER))
+    torch, talks = named(strings, ops.name, "^aten::"), named(strings, ops.name, "^c10d::")
+    if (torch | talks).all():
+        return ops
+    unknown = ~named(strings, ops.name, _COMPILED)
+    callees = Spans.concat([ops.take(~torch), spans.take(spans.kind == SpanKind.PYTHON)])
+    # The transfer has a lane of its own, so whatever issues it would count its wait a second time.
+    wraps = ~torch & (_begun_inside(ops, ops.take(talks)) > 0)
+    wraps |= unknown & marked(ops.name[_begun_inside(ops, callees) > 0], len(strings))[ops.name]
+    work = _outermost(ops.take(torch))
+    work = work.take(~named(strings, work.name, _NO_WORK))
+    inside, whole = (
+        sum_by(ops.name, ns, len(strings)) for ns in (_begun_inside(ops, work), ops.end - ops.start)
+    )
+    return ops.take(~wraps & ~(unknown & (2 * inside > whole)[ops.name]))
+
+
+def _begun_inside(outer: Spans, inner: Spans) -> Ints:
+    """For each outer span, the time of the inner ones that begin after it does and before it ends."""
+    ns = np.zeros(len(outer), np.int64)
+    for rows in groups(outer.thread):
+        own = inner.take(inner.thread == outer.thread[rows[0]])
+        own = own.take(np.argsort(own.start, kind="stable"))
+        total = np.append(0, np.cumsum(own.end - own.start))
+        first = np.searchsorted(own.start, outer.start[rows], "right")
+        ns[rows] = total[np.maximum(np.searchsorted(own.start, outer.end[rows]), first)] - total[first]
+    return ns
 
 
 def _outermost(spans: Spans) -> Spans:

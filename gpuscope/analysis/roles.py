@@ -49,7 +49,7 @@ def assign_roles(
     line = _Line(ops.role[rows], ops.has(Trait.AUXILIARY)[rows], ops.has(Trait.BACKWARD)[rows])
     line.find_routers(named(strings, ops.name, r"(?i)top_?k")[rows], ops.stream[rows])
     line.find_plain_attention()
-    line.find_sampling()
+    line.find_sampling(named(strings, ops.name, "^aten::embedding$")[rows])
     line.find_experts()
     line.attach_helpers()
     said = np.where(ops.plays(Role.COMMUNICATION, Role.COPY), MISSING, at(declared, ops.launch))
@@ -111,11 +111,12 @@ class _Line:
         softmax = self.of(Role.SOFTMAX) & ~self.backward & at(gemm, before, False) & at(gemm, after, False)
         self.give(Role.ATTENTION, np.concatenate((before[softmax], np.flatnonzero(softmax), after[softmax])))
 
-    def find_sampling(self) -> None:
+    def find_sampling(self, embeds: Mask) -> None:
         """In a model with attention, a top-k or softmax whose result no GEMM uses picks the token."""
         if self.of(Role.ATTENTION).any() and not self.backward.any():
             gemm, block = self.of(*_GEMMS), self.of(*_ATTENTION_BLOCK)
-            last = (last_where(gemm) > last_where(block)) & (next_where(block) <= next_where(gemm))
+            # On a CPU a norm may be written out, and then the embedding shows where the next pass begins.
+            last = (last_where(gemm) > last_where(block)) & (next_where(block | embeds) <= next_where(gemm))
             self.give(Role.SAMPLING, self.of(Role.TOPK, Role.SOFTMAX) & last)
 
     def find_experts(self) -> None:

@@ -24,7 +24,7 @@ def details(analysis: "Analysis") -> Iterator[RenderableType]:
         return
     parts = {f"all {step_name(phase)}s": part for phase, part in analysis.by_phase.items()}
     for name, part in ({"the trace": analysis.total} if analysis.window == "all" else parts).items():
-        yield from _breakdown(name, part)
+        yield from _breakdown(name, part, "Ops" if analysis.recording.on_cpu else "Kernels")
     yield from _by_shapes(analysis.recording)
     if len(analysis.batches) > 1:
         yield from frame_table("Steps by size", analysis.batches, "phase tokens steps step_ns", 2 * _ROWS)
@@ -52,10 +52,10 @@ def frame_table(title: str, frame: pd.DataFrame, columns: str, most: int = _ROWS
     yield table(align, rows, [name.removesuffix("_ns").replace("_", " ") for name in names])
 
 
-def _breakdown(name: str, part: "Breakdown") -> Iterator[RenderableType]:
+def _breakdown(name: str, part: "Breakdown", noun: str) -> Iterator[RenderableType]:
     path = part.critical_path
     yield from frame_table(
-        f"Kernels on the critical path, in {name}",
+        f"{noun} on the critical path, in {name}",
         path.kernels.rename(columns={"ns": "time_ns"}),
         "name role time_ns",
     )

@@ -52,3 +52,25 @@ def test_a_late_gloo_thread_is_no_sign_of_missing_work():
     s.span("cpu_op", "c10d::alltoall_base_", 110, 115)
     s.mark("gloo:all_to_all", 3000, 3100, thread=2)
     assert "cut_from_longer_trace" not in analyze(s).health.code.tolist()
+
+
+@pytest.mark.parametrize(
+    ("outer", "inner", "ns", "compute"),
+    [
+        ("zentorch::linear", "aten::empty", 90, 100),
+        ("_moe_C::topk_softmax", "aten::copy_", 90, 100),
+        ("graph_0_cpp_fused_add_0", "aten::empty", 5, 100),
+        ("mine::kernel", "aten::copy_", 10, 100),
+        ("mine::block", "aten::mm", 80, 80),
+        ("mine::block", "theirs::kernel", 10, 10),
+        ("vllm::unified_kv_cache_update", "aten::copy_", 10, 10),
+        ("_c10d_functional::wait_tensor", "aten::view", 10, 0),
+    ],
+)
+def test_a_native_op_of_any_namespace_computes_and_a_wrapper_does_not(outer, inner, ns, compute):
+    s = Sketch(gpu=False)
+    s.span("cpu_op", "aten::add", 0, 10)
+    s.span("cpu_op", outer, 20, 120)
+    s.span("cpu_op", inner, 25, 25 + ns)
+    s.span("cpu_op", "aten::add", 130, 140)
+    assert causes(s) == {"compute": 20 + compute, "host": 120 - compute}
