@@ -67,7 +67,12 @@ def _proposal(diagnosis: Diagnosis, fixes: dict[Chain, Fix | None]) -> Proposal:
             titles.setdefault(fix, first.title)
     title = f"Fuse {ranked[0][0].title}" if len(ranked) == 1 else f"Fuse {len(ranked)} {noun} chains"
     places = tuple(np.concatenate([chain.ops.ravel() for chain in alike]) for alike in ranked[:_MOST_LISTED])
-    edit = fuse(diagnosis.job, list(fixes))
+    # On a CPU, vLLM's one setting for fusion compiles the whole model, with no graph to hide its Python.
+    whole = (
+        diagnosis.timeline.on_cpu and diagnosis.deployment.engine_name == "vllm" and today and bool(titles)
+    )
+    title = "Compile the model" if whole else title
+    edit = fuse(diagnosis.job, list(fixes), whole)
     return Proposal("fusion", title, edit, evidence, _joined(titles), places[0], places, swaps=True)
 
 

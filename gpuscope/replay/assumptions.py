@@ -36,6 +36,10 @@ FUSED_WORK_LEFT = Assumption(2 / 3, 1 / 3, 0)
 FUSED_NEW_INPUTS = Assumption(EVERY, 2, 0)
 # Timed in a loop on a CPU, the guards and wrappers of a compiled function cost as much as 20 eager calls.
 COMPILED_CALL_IN_EAGER_CALLS = Assumption(40, 20, 0)
+# Of the Python between a model's ops, what is left once all of it is compiled.
+COMPILED_MODEL_PYTHON_LEFT = Assumption(1, 0, 0)
+# The generated code still calls each op that it did not fuse, as a chain of eager ops does.
+GENERATED_CALL_IN_EAGER_CALLS = Assumption(1, 1, 0)
 
 # Grouped experts
 

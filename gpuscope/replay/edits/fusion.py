@@ -6,15 +6,17 @@ from itertools import product
 
 import numpy as np
 
-from gpuscope.analysis.arrays import at, groups
+from gpuscope.analysis.arrays import at, groups, named, run_starts
 from gpuscope.analysis.dataflow import trace_chains
+from gpuscope.analysis.host import time_in
 from gpuscope.analysis.timeline import ROLES, SYNCS, CallKind, Timeline
 from gpuscope.replay import assumptions
 from gpuscope.replay.costs import Costs, Edit
 from gpuscope.replay.edits.cpu import calls_of
+from gpuscope.replay.edits.host import gaps_before_calls
 from gpuscope.replay.job import TracedJob
 from gpuscope.rules import COLLECTIVES, Role, Trait
-from gpuscope.trace import MISSING, Ints, Mask, OpKind
+from gpuscope.trace import MISSING, Floats, Ints, Mask, OpKind
 
 _MOST_REPEATS = 4  # of a link marked with +
 # Neighbours on a stream are a chain only if few launches on other streams lie between them.
@@ -79,7 +81,8 @@ def _runs(names: Ints, simple: Mask, follows: Mask) -> Iterator[Ints]:
             )
 
 
-def fuse(job: TracedJob, chains: list[Chain]) -> Edit:
+def fuse(job: TracedJob, chains: list[Chain], whole_model: bool = False) -> Edit:
+    """With `whole_model`, on a CPU, one compiled function holds the chains and all that lies between them."""
     ops, on_cpu = job.timeline.ops, job.timeline.on_cpu
     # The longest kernel, or the collective, stays; the others become its prologue or epilogue.
     weight = np.where(ops.plays(Role.COMMUNICATION), np.iinfo(np.int64).max, ops.finish - ops.begin)
@@ -91,13 +94,17 @@ def fuse(job: TracedJob, chains: list[Chain]) -> Edit:
         siblings = chain.ops[:, list(chain.siblings)]
         apart[np.take_along_axis(siblings, np.argsort(weight[siblings], axis=1), 1)[:, :-1]] = True
 
+    python = _traced_python(job) if whole_model else np.empty(0)
+
     def apply(costs: Costs) -> None:
         left, inputs = costs.pick(assumptions.FUSED_WORK_LEFT), costs.pick(assumptions.FUSED_NEW_INPUTS)
         for members in ordered:
             absorbed = members[:, -2::-1]
             fed = np.cumsum(~apart[absorbed], axis=1)
             costs.absorb(absorbed, np.where(apart[absorbed], 1.0, left * (fed <= inputs)))
-        if on_cpu:
+        if whole_model:
+            _compile_model(costs, followers, python)
+        elif on_cpu:
             _compile(costs, np.concatenate([chain.ops[:, 0] for chain in chains]), followers)
         else:
             costs.unlaunch(followers)
@@ -108,7 +115,11 @@ def fuse(job: TracedJob, chains: list[Chain]) -> Edit:
     )
     if apart.any():
         assumption += " Siblings, as Q's norm and K's, do not feed each other, and keep their own traffic."
-    if on_cpu:
+    if whole_model:
+        assumption += (
+            " Compiling also removes the Python between the layers' ops; at the low end, it does not."
+        )
+    elif on_cpu:
         assumption += " Each chain pays for a call into torch.compile; at the high end, none does."
     return Edit(apply, assumption, stage=1)
 
@@ -120,6 +131,28 @@ def _compile(costs: Costs, leaders: Ints, followers: Ints) -> None:
         eager_call = np.median(costs.host[later]) + timeline.least_kernel_ns
         costs.host[later] = costs.gap[followers] = 0
         costs.host[first] += eager_call * costs.pick(assumptions.COMPILED_CALL_IN_EAGER_CALLS)
+
+
+def _traced_python(job: TracedJob) -> Floats:
+    """The share of the time before each call that compiling traces away. Custom ops keep their Python."""
+    timeline, gaps = job.timeline, gaps_before_calls(job)
+    opaque = timeline.operators.take(named(timeline.strings, timeline.operators.name, r"^(?!aten::)\w+::"))
+    share: Floats = 1 - time_in(gaps, opaque) / np.maximum(gaps.end - gaps.start, 1)
+    # The time before a pass's first call is the engine's.
+    return share * (timeline.in_model & ~run_starts(timeline.in_model, timeline.calls.step))
+
+
+def _compile_model(costs: Costs, followers: Ints, traced: Floats) -> None:
+    timeline = costs.job.timeline
+    if not len(later := calls_of(timeline, followers)):
+        return
+    eager_call = np.median(costs.host[later]) + timeline.least_kernel_ns
+    generated_call = eager_call * costs.pick(assumptions.GENERATED_CALL_IN_EAGER_CALLS)
+    removable = (costs.host * traced - generated_call).clip(0)
+    costs.host -= removable * (1 - costs.pick(assumptions.COMPILED_MODEL_PYTHON_LEFT))
+    costs.host[later] = costs.gap[followers] = 0
+    entered = timeline.in_model & run_starts(timeline.in_model, timeline.calls.step)
+    costs.host[entered] += eager_call * costs.pick(assumptions.COMPILED_CALL_IN_EAGER_CALLS)
 
 
 def _follows(timeline: Timeline, rows: Ints) -> Mask:
