@@ -15,7 +15,8 @@ from gpuscope.analysis.efficiency.model import Efficiency
 from gpuscope.analysis.imbalance import LayerRuns, find_layer_runs
 from gpuscope.analysis.routing import Routing, summarise_routing
 from gpuscope.analysis.setup import kernel_facts, setup_facts
-from gpuscope.analysis.timeline import PHASES, Phase, Timeline
+from gpuscope.analysis.stages import stage_lane
+from gpuscope.analysis.timeline import PHASES, Lane, Phase, Timeline
 from gpuscope.analysis.window import Window
 from gpuscope.deployment.deployment import Deployment
 from gpuscope.replay.costs import Edit
@@ -125,6 +126,10 @@ class Diagnosis:
     def facts(self) -> Facts:
         """What fixes are chosen by, such as "vendor" and "moe_backend". One that is unknown is absent."""
         return setup_facts(self.timeline, self.deployment, self.job.rules)
+
+    @cached_property
+    def stages(self) -> Lane:
+        return stage_lane(self.timeline)
 
     def fix(self, key: str, ops: Ints | None = None, **values: Value) -> Fix | None:
         """The first that applies. What `ops` show, such as their backend, stands for the whole trace's."""

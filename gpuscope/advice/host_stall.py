@@ -7,6 +7,7 @@ import numpy as np
 from gpuscope.advice.diagnosis import Diagnosis, Proposal
 from gpuscope.analysis.arrays import at, marked, median, next_where
 from gpuscope.analysis.host import time_in
+from gpuscope.analysis.stages import IN_PASS, NAMES, time_by_stage
 from gpuscope.analysis.warm_up import SHORTEST_STALL_NS, first_uses
 from gpuscope.replay import assumptions
 from gpuscope.replay.blame import host_pieces, host_time_by_name
@@ -69,6 +70,8 @@ def propose(diagnosis: Diagnosis) -> Iterator[Proposal]:
             if len(spent) and spent["ns"][0] > 0.1 * (pieces.end - pieces.start).sum():
                 evidence.append(f"{duration(spent['ns'][0])} of them in all is spent in {spent['name'][0]}.")
                 break
+        if len(diagnosis.stages):
+            evidence.append(_by_stage(time_by_stage(diagnosis.stages, pieces)))
         edit = shorten_gaps(stalls)
         yield Proposal(
             "host_stall",
@@ -78,3 +81,11 @@ def propose(diagnosis: Diagnosis) -> Iterator[Proposal]:
             diagnosis.fix("host_stall"),
             delayed(rows),
         )
+
+
+def _by_stage(ns: Ints) -> str:
+    inside = np.array([bool(IN_PASS[name]) for name in NAMES])
+    share, most = ns[inside].sum() / max(ns.sum(), 1), int(np.argmax(np.where(inside, 0, ns)))
+    named = 2 * ns[most] > ns[~inside].sum() > 0 and NAMES[most] not in ("other", "unrecorded")
+    where = f", mostly in {NAMES[most]}" * bool(named)
+    return f"Of their time, {share:.0%} lies in the forward pass and {1 - share:.0%} between passes{where}."

@@ -10,6 +10,7 @@ from gpuscope.analysis.intervals import Intervals
 from gpuscope.analysis.marks import ANY_MARK
 from gpuscope.analysis.timeline import CallKind, HostCalls, Lane, Timeline
 from gpuscope.jit import jit
+from gpuscope.rules.stages import ENCLOSING
 from gpuscope.trace import MISSING, Ints, Mask, SpanKind, Spans, Trace
 
 # Frames that every call passes through, and so say nothing about whose call it is.
@@ -26,9 +27,11 @@ def describe_host(trace: Trace, calls: HostCalls, rank: int) -> tuple[HostCalls,
     python = spans.kind == SpanKind.PYTHON
     python[python] = ~named(trace.strings, spans.name[python], _PLUMBING)
     labels = spans.kind != SpanKind.PYTHON
-    labels[labels] = ~named(trace.strings, spans.name[labels], ANY_MARK)
-    operators, operator = _flatten(spans, labels, calls, rank)
-    frames, frame = _flatten(spans, python, calls, rank)
+    # A mark names nothing, and neither does what lies around it: the time inside is the model's own.
+    mute = labels.copy()
+    mute[labels] = named(trace.strings, spans.name[labels], f"{ANY_MARK}|{ENCLOSING}")
+    operators, operator = _flatten(spans, labels, mute, calls, rank)
+    frames, frame = _flatten(spans, python, mute, calls, rank)
     ranges = lane_of(spans.take(spans.kind == SpanKind.ANNOTATION), rank)
     launches = calls.start[calls.of_kind(CallKind.LAUNCH, CallKind.INLINE)]
     first, last = (np.searchsorted(launches, at(edge, operator)) for edge in (spans.start, spans.end))
@@ -86,14 +89,16 @@ def time_in(lane: Lane, pieces: Lane) -> Ints:
     return covered
 
 
-def _flatten(spans: Spans, chosen: Mask, calls: HostCalls, rank: int) -> tuple[Lane, Ints]:
-    """The lane of innermost chosen spans, and the span around each call."""
+def _flatten(spans: Spans, chosen: Mask, mute: Mask, calls: HostCalls, rank: int) -> tuple[Lane, Ints]:
+    """The lane of innermost chosen spans, and the span around each call. `mute` ones leave a gap."""
     candidates = np.flatnonzero(chosen)
     around, lanes = np.full(len(calls), MISSING), []
     for group in groups(spans.thread[candidates]):
         rows = candidates[group]
         thread = spans.thread[rows[0]]
-        start, end, owner = _innermost(spans.start[rows], spans.end[rows])
+        start, end, owner = innermost(spans.start[rows], spans.end[rows])
+        kept = ~mute[rows[owner]]
+        start, end, owner = start[kept], end[kept], owner[kept]
         lanes.append(
             Lane.of(len(start), start=start, end=end, name=spans.name[rows[owner]], thread=thread, rank=rank)
         )
@@ -103,7 +108,8 @@ def _flatten(spans: Spans, chosen: Mask, calls: HostCalls, rank: int) -> tuple[L
 
 
 @jit
-def _innermost(start: Ints, end: Ints) -> tuple[Ints, Ints, Ints]:
+def innermost(start: Ints, end: Ints) -> tuple[Ints, Ints, Ints]:
+    """Cuts nested spans, parents first, into pieces: their starts, ends and spans."""
     pieces = np.empty((3, 2 * len(start)), np.int64)
     stack = np.empty(len(start), np.int64)
     count, depth, now = 0, 0, start[0]

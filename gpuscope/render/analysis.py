@@ -19,6 +19,7 @@ from gpuscope.render.routing import routing
 from gpuscope.render.server import engine_step, server_metrics
 from gpuscope.render.serving import answer, serving
 from gpuscope.render.sharing import sharing
+from gpuscope.render.stages import between_passes, stages
 from gpuscope.render.telemetry import telemetry
 from gpuscope.render.terminal import heading, paragraph, table, text
 from gpuscope.replay.breakdown import pace_of
@@ -81,6 +82,7 @@ def _screen(analysis: "Analysis") -> Iterator[RenderableType]:
         rows += [row for row in peers(analysis) if row[0] == "late rank"]
     rows += [("bubbles", about_bubbles(analysis.pipeline))] if analysis.pipeline else []
     yield table("lw", rows) if len(rows) > 1 else paragraph(rows[0][1])
+    yield from between_passes(analysis)
     yield from offer_config(analysis)
     yield from headroom(analysis)
     if analysis.sharing and len(analysis.sharing.processes):
@@ -96,7 +98,8 @@ def _screen(analysis: "Analysis") -> Iterator[RenderableType]:
         "telemetry": telemetry(analysis),
         "metrics": server_metrics(analysis.server),
     }
-    more = ["every change"] * (len(analysis.recommendations) > 1) + ["kernels", "launches"]
+    more = ["every change"] * (len(analysis.recommendations) > 1) + ["stages"] * bool(len(analysis.stages))
+    more += ["ops", "host time"] if analysis.recording.on_cpu else ["kernels", "launches"]
     more += ["ranks"] * any(peers(analysis))
     more += [name for name, section in sections.items() if list(section)]
     notes = analysis.health["code"][minor].nunique()
@@ -141,6 +144,7 @@ def _everything(analysis: "Analysis") -> Iterator[RenderableType]:
         if rows := [*launches(part, each), *communication(part, each)]:
             yield text("")
             yield table("lw", rows)
+        yield from stages(analysis, phase)
     yield from efficiency(analysis)
     if rows := list(peers(analysis)):
         yield heading("Across ranks")

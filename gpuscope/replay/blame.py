@@ -56,10 +56,7 @@ def summarise_path(
     ranks, index = np.unique(path.rank, return_inverse=True)
     pieces, left = host_pieces(timeline, path), 1.0
     if replayed is not None:
-        end = at(replayed.recorded.times, at(replayed.edges.target, path.edge))
-        recorded = host_pieces(
-            timeline, replace(path, start=end - at(replayed.edges.lag, path.edge), end=end)
-        )
+        recorded = host_pieces(timeline, as_recorded(replayed, path))
         pieces, left = (
             recorded,
             (pieces.end - pieces.start).sum() / max((recorded.end - recorded.start).sum(), 1),
@@ -74,6 +71,12 @@ def summarise_path(
         host_time_by_name(timeline, timeline.operators, pieces, left),
         host_time_by_name(timeline, timeline.frames, pieces, left),
     )
+
+
+def as_recorded(graph: Graph, path: Path) -> Path:
+    """Each piece of a path through a replay, at the time of the events that it stands for."""
+    end = at(graph.recorded.times, at(graph.edges.target, path.edge))
+    return replace(path, start=end - at(graph.edges.lag, path.edge), end=end)
 
 
 def host_pieces(timeline: Timeline, path: Path) -> Lane:

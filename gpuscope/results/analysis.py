@@ -40,6 +40,7 @@ from gpuscope.replay.path import Path, critical_path
 from gpuscope.replay.pieces import path_frame
 from gpuscope.replay.predict import Predictor
 from gpuscope.replay.sharing import Sharing, sharing_in
+from gpuscope.replay.stages import stage_frame
 from gpuscope.results.data import analysis_data
 from gpuscope.results.loading import Paths, recorded
 from gpuscope.results.recording import Recording, health_frame, job_of, metrics_of, predictor_for
@@ -86,6 +87,7 @@ class Analysis:
     parts: pd.DataFrame = field(default_factory=_empty)
     experts_touched: pd.DataFrame = field(default_factory=_empty)
     efficiency_assumptions: tuple[str, ...] = ()
+    stages: pd.DataFrame = field(default_factory=_empty)
     _workings: Workings | None = None
 
     @property
@@ -197,6 +199,7 @@ def analyze(source: Paths | Recording, *, window: str = "steps") -> Analysis:
         clusters = job.matching.clusters if collectives.matched else None
         telemetry = telemetry_in(job.side, chosen, job.host_clocks, clusters)
         at_floors = steps_at_floors(predictor, efficiency)
+        stages = stage_frame(steady, diagnosis.stages)
         advice = advising.result()
     phases = phase_frame(chosen, by_phase, unprofiled)
     doubts = [
@@ -231,5 +234,6 @@ def analyze(source: Paths | Recording, *, window: str = "steps") -> Analysis:
         parts=part_frame(efficiency),
         experts_touched=touched_frame(efficiency),
         efficiency_assumptions=efficiency.assumptions,
+        stages=stages,
         _workings=Workings(predictor, path, advice.proposals),
     )

@@ -35,6 +35,7 @@ def analysis_data(analysis: "Analysis") -> dict[str, Any]:
             "idle": analysis.idle,
             "pipeline": analysis.pipeline,
             "batches": analysis.batches,
+            "stages": analysis.stages,
             "outliers": analysis.outliers,
             "critical_path": analysis.critical_path or {"length_ns": None, "cause_ns": None},
             "launches": analysis.launches,
