@@ -1,5 +1,6 @@
 """The parts of SGLang 0.5.23 and vLLM 0.33 that decide when a batch runs, and whether it is marked."""
 
+import json
 import textwrap
 
 SGLANG = {
@@ -25,9 +26,8 @@ SGLANG = {
             def __init__(self):
                 self.model = torch.nn.Linear(8, 8)
                 settings = {"tp_size": 1, "chunked_prefill_size": 512, "api_key": "hunter2"}
+                settings["model_path"] = "model"
                 self.server_args = types.SimpleNamespace(resolved_dict=lambda: settings)
-                config = types.SimpleNamespace(to_dict=lambda: CONFIG)
-                self.model_config = types.SimpleNamespace(hf_config=config)
                 for _ in range(30):  # capturing graphs
                     self.model(torch.ones(1, 8))
 
@@ -82,7 +82,15 @@ SGLANG = {
     """,
 }
 VLLM = {
-    "vllm/__init__.py": "import torch\n__version__ = '0.33.0'",
+    "vllm/__init__.py": "import pydantic, torch\n__version__ = '0.33.0'",
+    "pydantic.py": """
+        class TypeAdapter:
+            def __init__(self, kind):
+                pass
+
+            def dump_python(self, config, **options):
+                return {name: vars(part) for name, part in vars(config).items()}
+    """,
     "vllm/v1/worker/gpu_worker.py": """
         import contextlib, torch
 
@@ -140,4 +148,6 @@ CONFIG = {
 def install(files, folder):
     for name, text in files.items():
         (folder / name).parent.mkdir(parents=True, exist_ok=True)
-        (folder / name).write_text(f"CONFIG = {CONFIG!r}\n" + textwrap.dedent(text))
+        (folder / name).write_text(textwrap.dedent(text))
+    (folder / "model").mkdir()
+    (folder / "model" / "config.json").write_text(json.dumps(CONFIG))

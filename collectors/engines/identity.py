@@ -91,18 +91,20 @@ def _sglang(server: Server, card: dict[str, Any]) -> Engine | None:
     # The second is the older name, which newer releases warn of.
     for route in ("/server_info", "/get_server_info"):
         if "tp_size" in (info := server.read(route)):
-            settings = _plain(info, _SGLANG_SETTINGS)
-            # With data-parallel attention, the replicas share the tensor-parallel ranks.
-            axes = ("tp_size", "pp_size", *(() if info.get("enable_dp_attention") else ("dp_size",)))
-            overrides = {}
-            with suppress(TypeError, ValueError, RecursionError):
-                overrides = section(json.loads(info.get("json_model_override_args", "")))
-            model = _model(card, info.get("model_path"), info.get("revision"), overrides)
-            ranks = _product(settings, *axes)
-            return Engine(
-                "sglang", _word(info.get("version")), model, settings, ranks, info, info_route=route
-            )
+            return sglang_engine(info, card, route)
     return None
+
+
+def sglang_engine(info: dict[str, Any], card: dict[str, Any], route: str = "/server_info") -> Engine:
+    settings = _plain(info, _SGLANG_SETTINGS)
+    # With data-parallel attention, the replicas share the tensor-parallel ranks.
+    axes = ("tp_size", "pp_size", *(() if info.get("enable_dp_attention") else ("dp_size",)))
+    overrides = {}
+    with suppress(TypeError, ValueError, RecursionError):
+        overrides = section(json.loads(info.get("json_model_override_args", "")))
+    model = _model(card, info.get("model_path"), info.get("revision"), overrides)
+    ranks = _product(settings, *axes)
+    return Engine("sglang", _word(info.get("version")), model, settings, ranks, info, info_route=route)
 
 
 def _vllm(server: Server, card: dict[str, Any]) -> Engine | None:
@@ -117,7 +119,12 @@ def _vllm(server: Server, card: dict[str, Any]) -> Engine | None:
         fields = frozenset(section(api, "components", "schemas", "StartProfileRequest", "properties"))
     # It has this route only with VLLM_SERVER_DEV_MODE=1.
     info = server.read("/server_info?config_format=json", 60) if "/server_info" in routes else {}
-    config = section(info, "vllm_config")
+    return vllm_engine(version, section(info, "vllm_config"), card, fields)
+
+
+def vllm_engine(
+    version: str | None, config: dict[str, Any], card: dict[str, Any], fields: frozenset[str] | None = None
+) -> Engine:
     settings = _plain(config, "optimization_level")
     settings |= _plain(
         {"attention_backend": section(config, "attention_config").get("backend")}, "attention_backend"

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 
 from gpuscope.collectors.marks.model_steps import Batch, ModelCalls
-from gpuscope.collectors.recording import engine_hooks
+from gpuscope.collectors.recording import engine_hooks, environment
 from gpuscope.collectors.recording.engine_guest import EngineGuest
 from gpuscope.collectors.recording.faults import warn
 from gpuscope.collectors.recording.guest import Guest
@@ -30,6 +30,7 @@ def attend(order: dict[str, Any]) -> "Attendant | None":
     if not _LAUNCHERS.isdisjoint(words):
         return None
     machine_costs.given_home, nvml.lent_module = Path(order["calibration"]), order["pynvml"]
+    environment.given_version = order["version"]
     attendant = Attendant(order)
     if _IN_ENGINE in os.environ or engine_hooks.is_server(words):
         attendant.join_engine()

@@ -1,6 +1,7 @@
 """`gpuscope record -- COMMAND`: runs it with a recorder in each Python process, and gathers the traces."""
 
 import json
+import logging
 import math
 import os
 import shutil
@@ -11,6 +12,7 @@ import uuid
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import asdict, dataclass
+from importlib.metadata import version
 from importlib.util import find_spec
 from pathlib import Path
 
@@ -21,6 +23,7 @@ from gpuscope.collectors.recording.window import Window
 from gpuscope.collectors.telemetry import machine_costs
 from gpuscope.errors import InputError
 
+_log = logging.getLogger("gpuscope")
 _POLL_S = 0.1
 # A shell dies of a signal at once, while the program under it is still saving.
 _LINGER_S = 10
@@ -56,7 +59,10 @@ def record_command(folder: Path, command: Sequence[str], window: Window, delay: 
             shutil.copyfile(Path(__file__).with_name("sitecustomize.py"), Path(startup, "sitecustomize.py"))
             child = _start(command, startup, share.staging, window, delay)
             with relay(child) as pass_on:
+                engine = False
                 while child.poll() is None:
+                    if not engine and (engine := inbox.heard(ENGINE)):
+                        _log.info("gpuscope: recording begins with the first request once the engine is up.")
                     time.sleep(_POLL_S)
                     pass_on()
                     with suppress(OSError):  # leaving tries again, and reports it
@@ -82,6 +88,7 @@ def _start(
         "delay": delay,
         "modules": list(HOOKS),
         # The rest is for a Python that has nothing but torch.
+        "version": version("gpuscope"),
         "calibration": str(machine_costs.home()),
         "pynvml": spec.origin if (spec := find_spec("pynvml")) else None,
         "packages": {

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from gpuscope.collectors.recording.guest import Guest
-from gpuscope.collectors.recording.inbox import HURRY
+from gpuscope.collectors.recording.inbox import HURRY, WORKER
 from gpuscope.collectors.recording.recorder import end_programs_spans
 from gpuscope.collectors.recording.saving import Saved
 from gpuscope.collectors.recording.window import Window
@@ -74,6 +74,7 @@ class EngineGuest(Guest):
                 self._recorder.begin(afresh=True)
         if not self.started:
             self.started = True
+            self._inbox.tell(f"{WORKER}{os.getpid()}")
             threading.Thread(target=self._await_hurry, name="gpuscope-hurry", daemon=True).start()
 
     def _has_all_steps(self) -> bool:

@@ -3,12 +3,15 @@
 import os
 import sys
 from collections.abc import Callable
-from functools import wraps
+from functools import partial, wraps
 from types import SimpleNamespace
 from typing import TYPE_CHECKING, Any
 
+from gpuscope.collectors.recording.engine_settings import describe, of_sglang, of_vllm
+
 if TYPE_CHECKING:
     from gpuscope.collectors.recording.attendant import Attendant
+    from gpuscope.collectors.recording.engine_guest import EngineGuest
 
 # Set by a front end that will send a warm-up request, for its schedulers.
 _WARMS_UP = "GPUSCOPE_WARMS_UP"
@@ -79,6 +82,7 @@ def _sglang_scheduler(module: Any, attendant: "Attendant") -> None:
             traffic = warm and _is_traffic(batch, guest.started)
             if traffic and not guest.started:
                 _ask_sglang_for_marks(guest.wants_marks)
+                guest.describe = partial(describe, ask=of_sglang, subject=scheduler)
         with guest.step(traffic):
             return run(scheduler, batch, *args, **kwargs)
 
@@ -122,7 +126,8 @@ def _vllm_wrapper(module: Any, attendant: "Attendant") -> None:
     # Only the scheduler's batches come through here. The memory probe and the warm-ups call the worker.
     @_around(module.WorkerWrapperBase, "execute_model")
     def _(run: Any, wrapper: Any, /, scheduler_output: Any, *args: Any, **kwargs: Any) -> Any:
-        with attendant.worker().step(getattr(scheduler_output, "total_num_scheduled_tokens", 0) > 0):
+        traffic = getattr(scheduler_output, "total_num_scheduled_tokens", 0) > 0
+        with _vllm_guest(wrapper, attendant).step(traffic):
             return run(wrapper, scheduler_output, *args, **kwargs)
 
     _starts_engine(module.WorkerWrapperBase, "init_worker", attendant)
@@ -139,9 +144,15 @@ def _vllm_worker(module: Any, attendant: "Attendant") -> None:
 
     # With data parallelism, a rank without requests keeps step with its peers.
     @_around(module.Worker, "execute_dummy_batch")
-    def _(run: Any, /, *args: Any, **kwargs: Any) -> Any:
-        with attendant.worker().step(traffic=True):
-            return run(*args, **kwargs)
+    def _(run: Any, worker: Any, /, *args: Any, **kwargs: Any) -> Any:
+        with _vllm_guest(worker, attendant).step(traffic=True):
+            return run(worker, *args, **kwargs)
+
+
+def _vllm_guest(worker: Any, attendant: "Attendant") -> "EngineGuest":
+    guest = attendant.worker()
+    guest.describe = guest.describe or partial(describe, ask=of_vllm, subject=worker)
+    return guest
 
 
 class _Profiled:

@@ -29,11 +29,12 @@ _VARIABLES = """
     SGLANG_DEEPEP_BF16_DISPATCH SGLANG_DEEPEP_NUM_MAX_DISPATCH_TOKENS_PER_RANK SGLANG_DEEPGEMM_PDL
     SGLANG_ENABLE_JIT_DEEPGEMM TRTLLM_ENABLE_PDL
 """
+given_version: str | None = None  # by `gpuscope record`, as the recorded Python may not have gpuscope
 
 
 def environment(cuda: bool) -> dict[str, Any]:
     return {
-        "gpuscope": _version("gpuscope"),
+        "gpuscope": given_version or _version("gpuscope"),
         "python": platform.python_version(),
         "system": f"{platform.system()} {platform.machine()}",
         "torch": str(torch.__version__),

@@ -16,12 +16,14 @@ from contextlib import suppress
 from pathlib import Path
 from typing import IO
 
-from gpuscope.collectors.recording.folder import TRACES, publish, trace_name
+from gpuscope.collectors.recording.engine_settings import add_config
+from gpuscope.collectors.recording.folder import MANIFEST, TRACES, publish, trace_name
 from gpuscope.collectors.side_tables import finish_tables
 
 NOTE = ".saved.json"  # a process writes it last
 _HOST, _GUEST, _TURN = ".host", ".guest-", ".turn"
-ENGINE, HURRY = "engine", "hurry-"  # news: an engine has started, and the process of this id must save
+# News: an engine has started; the process of this id is its worker; that process must save now.
+ENGINE, WORKER, HURRY = "engine", "worker-", "hurry-"
 _POLL_S = 0.05
 _log = logging.getLogger("gpuscope")
 
@@ -59,17 +61,16 @@ class Inbox:
         return (self._staging / f".{news}").exists()
 
     def hurry(self, pid: int, patience_s: float) -> None:
-        """If process `pid` is recording, has it and its peers save now, and waits for them."""
-        if pid == os.getpid() or not _is_locked(self._staging / f"{_GUEST}{pid}"):
+        """If process `pid` is an engine's worker, has it and its peers save now, and waits for them."""
+        workers = {file.name.removeprefix(f".{WORKER}") for file in self._staging.glob(f".{WORKER}*")}
+        # One that was asked before has had its time. Testing its own lock would cost this process that lock.
+        asked = {each for each in workers - {str(os.getpid())} if not self.heard(HURRY + each)}
+        if str(pid) not in asked:
             return
-        # Closing its own file would cost this process its lock.
-        others = [file for file in self._staging.glob(f"{_GUEST}*") if file.name != f"{_GUEST}{os.getpid()}"]
-        # One that was asked before has had its time.
-        asked = [file for file in others if not self.heard(f"{HURRY}{file.name.removeprefix(_GUEST)}")]
-        for file in asked:
-            self.tell(f"{HURRY}{file.name.removeprefix(_GUEST)}")
-        deadline = time.monotonic() + patience_s
-        while any(map(_is_locked, asked)) and time.monotonic() < deadline:
+        for each in asked:
+            self.tell(HURRY + each)
+        deadline, locks = time.monotonic() + patience_s, [self._staging / (_GUEST + each) for each in asked]
+        while any(map(_is_locked, locks)) and time.monotonic() < deadline:
             time.sleep(_POLL_S)
 
     def collect(self, final: bool) -> None:
@@ -106,11 +107,13 @@ class Inbox:
             _log.warning("gpuscope: a trace could not be moved into the run (%s).", error)
 
     def _keep(self, source: Path, rank: int) -> None:
+        second = (self._folder / trace_name(rank)).exists() and (source / trace_name(rank)).exists()
         try:
             finish_tables(source)
+            add_config(source, wanted=second or not (self._folder / MANIFEST).exists())
         except (ImportError, OSError, ValueError) as error:
-            _log.warning("gpuscope: the side tables of rank %d are lost (%s).", rank, error)
-        if (self._folder / trace_name(rank)).exists() and (source / trace_name(rank)).exists():
+            _log.warning("gpuscope: rank %d lacks its side tables or the model's config (%s).", rank, error)
+        if second:
             source.rename(aside := self._folder / source.name)
             (aside / NOTE).unlink(missing_ok=True)
             _log.warning("gpuscope: another process was also rank %d. Its run is in %s.", rank, aside)

@@ -1,5 +1,6 @@
 """`gpuscope record -- COMMAND` on stand-ins for the engines, and in a Python that has only torch."""
 
+import json
 import sys
 import venv
 from importlib import metadata
@@ -29,10 +30,11 @@ def steps_of(folder):
     return list(zip(steps.phase, steps.tokens, steps.requests, strict=True))
 
 
-def test_sglang_is_recorded_from_its_first_request_and_saved_before_it_is_killed(start, tmp_path, names):
+def test_sglang_is_recorded_from_its_first_request_and_saved_before_it_is_killed(
+    start, tmp_path, names, listing
+):
     install(SGLANG, tmp_path)
     program = """
-    import time
     from sglang.srt.entrypoints.http_server import launch_server
 
     def client(ask):
@@ -44,7 +46,11 @@ def test_sglang_is_recorded_from_its_first_request_and_saved_before_it_is_killed
     errors = record(start, program, "--warmup", "0", "--seconds", "200")
     assert steps_of(tmp_path / "run") == [("prefill", 48, 3), ("decode", 3, 3), ("decode", 3, 3)]
     assert names(tmp_path / "run", "step[")[-1] == "step[DECODE bs=3 g_sq=3]"
-    assert not [entry for entry in (tmp_path / "run").iterdir() if entry.is_dir()]
+    assert listing(tmp_path / "run") == ["config.json", "rank0.pt.trace.json.gz", "run.json"]
+    run = (tmp_path / "run" / "run.json").read_text()
+    assert json.loads(run)["environment"]["engine"] == "sglang"
+    assert json.loads(run)["settings"]["max_total_num_tokens"] == 4096
+    assert "hunter2" not in run
     assert "Saved 1 trace" in errors
 
 
@@ -61,7 +67,6 @@ def test_an_engine_without_requests_leaves_nothing_and_says_why(start, tmp_path)
 def test_vllm_counts_the_schedulers_batches_and_not_its_warm_up(start, tmp_path, names):
     install(VLLM, tmp_path)
     program = """
-    import time
     from types import SimpleNamespace as bag
     from vllm.v1.worker.worker_base import WorkerWrapperBase
 
@@ -70,7 +75,8 @@ def test_vllm_counts_the_schedulers_batches_and_not_its_warm_up(start, tmp_path,
         return bag(context=context, generation=decodes, total_num_scheduled_tokens=prompt + decodes)
 
     wrapper = WorkerWrapperBase()
-    wrapper.init_worker(bag(profiler_config=bag(detailed_trace_annotation=False)))
+    config = bag(model_config=bag(model="model"), scheduler_config=bag(max_num_seqs=7))
+    wrapper.init_worker(bag(profiler_config=bag(detailed_trace_annotation=False), **vars(config)))
     for _ in range(10):
         wrapper.worker.execute_model(batch(99, 0))
         wrapper.execute_model(batch(0, 0))
@@ -80,6 +86,8 @@ def test_vllm_counts_the_schedulers_batches_and_not_its_warm_up(start, tmp_path,
     record(start, program, "--steps", "3")
     assert steps_of(tmp_path / "run") == [("mixed", 21, 2), ("decode", 2, 2), ("mixed", 32, 3)]
     assert names(tmp_path / "run", "execute_")[0] == "execute_21_context_1(sq20)_generation_1(sq1)"
+    assert json.loads((tmp_path / "run" / "run.json").read_text())["settings"]["max_num_seqs"] == 7
+    assert json.loads((tmp_path / "run" / "config.json").read_text())["num_experts"] == 8
 
 
 @pytest.mark.parametrize(

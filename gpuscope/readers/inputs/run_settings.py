@@ -13,7 +13,17 @@ from gpuscope.readers.inputs.configs import from_run
 
 # SGLang and TensorRT-LLM import vLLM's layers, so vLLM comes last.
 _PACKAGES = {"sglang": "sglang", "trtllm": "tensorrt_llm", "vllm": "vllm"}
-_RECORDERS_OWN = ("steps", "seconds", "stacks", "shapes", "load", "input_tokens", "output_tokens")
+_RECORDERS_OWN = (
+    "steps",
+    "warmup",
+    "nvml",
+    "seconds",
+    "stacks",
+    "shapes",
+    "load",
+    "input_tokens",
+    "output_tokens",
+)
 # Other methods, such as compressed-tensors and awq, leave the width to the checkpoint.
 _FORMAT_WORDS = {
     "fp4": "fp4",
