@@ -83,14 +83,6 @@ SGLANG = {
 }
 VLLM = {
     "vllm/__init__.py": "import pydantic, torch\n__version__ = '0.33.0'",
-    "pydantic.py": """
-        class TypeAdapter:
-            def __init__(self, kind):
-                pass
-
-            def dump_python(self, config, **options):
-                return {name: vars(part) for name, part in vars(config).items()}
-    """,
     "vllm/v1/worker/gpu_worker.py": """
         import contextlib, torch
 

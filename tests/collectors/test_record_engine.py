@@ -67,16 +67,19 @@ def test_an_engine_without_requests_leaves_nothing_and_says_why(start, tmp_path)
 def test_vllm_counts_the_schedulers_batches_and_not_its_warm_up(start, tmp_path, names):
     install(VLLM, tmp_path)
     program = """
+    from dataclasses import make_dataclass
     from types import SimpleNamespace as bag
     from vllm.v1.worker.worker_base import WorkerWrapperBase
+
+    def config(**values):
+        return make_dataclass("Config", [(name, type(value)) for name, value in values.items()])(**values)
 
     def batch(prompt, decodes):
         context = int(prompt > 0), prompt
         return bag(context=context, generation=decodes, total_num_scheduled_tokens=prompt + decodes)
 
     wrapper = WorkerWrapperBase()
-    config = bag(model_config=bag(model="model"), scheduler_config=bag(max_num_seqs=7))
-    wrapper.init_worker(bag(profiler_config=bag(detailed_trace_annotation=False), **vars(config)))
+    wrapper.init_worker(config(model_config=config(model="model"), scheduler_config=config(max_num_seqs=7)))
     for _ in range(10):
         wrapper.worker.execute_model(batch(99, 0))
         wrapper.execute_model(batch(0, 0))
