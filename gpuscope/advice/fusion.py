@@ -21,7 +21,7 @@ _CLOSE_EXPERTS = (Role.UNPERMUTE, Role.COMMUNICATION, Role.NORM, Role.ATTENTION,
 def propose(diagnosis: Diagnosis) -> Iterator[Proposal]:
     chains = find_chains(diagnosis.job, marked(diagnosis.loops.ops, len(diagnosis.timeline.ops)))
     chains = [chain for chain in chains if diagnosis.window.ops[chain.ops].any()]
-    in_experts = _in_experts(diagnosis)
+    in_experts = _in_experts(diagnosis) & (not _compiles_whole(diagnosis))
     # Some fused kernels serve decode alone.
     phase = at(diagnosis.window.phase, diagnosis.timeline.ops.step)
     chains = [replace(c, ops=c.ops[rows]) for c in chains for rows in groups(phase[c.ops[:, 0]])]
@@ -67,13 +67,15 @@ def _proposal(diagnosis: Diagnosis, fixes: dict[Chain, Fix | None]) -> Proposal:
             titles.setdefault(fix, first.title)
     title = f"Fuse {ranked[0][0].title}" if len(ranked) == 1 else f"Fuse {len(ranked)} {noun} chains"
     places = tuple(np.concatenate([chain.ops.ravel() for chain in alike]) for alike in ranked[:_MOST_LISTED])
-    # On a CPU, vLLM's one setting for fusion compiles the whole model, with no graph to hide its Python.
-    whole = (
-        diagnosis.timeline.on_cpu and diagnosis.deployment.engine_name == "vllm" and today and bool(titles)
-    )
+    whole = _compiles_whole(diagnosis) and today and bool(titles)
     title = "Compile the model" if whole else title
     edit = fuse(diagnosis.job, list(fixes), whole)
     return Proposal("fusion", title, edit, evidence, _joined(titles), places[0], places, swaps=True)
+
+
+def _compiles_whole(diagnosis: Diagnosis) -> bool:
+    """On a CPU, vLLM's one setting for fusion compiles all of the model, routing included."""
+    return diagnosis.timeline.on_cpu and diagnosis.deployment.engine_name == "vllm"
 
 
 def _joined(titles: dict[Fix, str]) -> Fix | None:

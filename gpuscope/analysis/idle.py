@@ -56,7 +56,8 @@ def freak_launches(ops: DeviceOps, calls: HostCalls) -> Mask:
 
     For the buffers, see https://github.com/pytorch/kineto/issues/1020
     """
-    launches = calls.of_kind(CallKind.LAUNCH)
+    # A CPU loads no kernels. There a slow call into gloo has lost its core to the transfer.
+    launches = calls.of_kind(CallKind.LAUNCH) & (not calls.of_kind(CallKind.INLINE).any())
     slow = calls.duration > max(_FREAK_NS, 100 * median(calls.duration[launches]))
     mask: Mask = launches & slow & (at(ops.depth, calls.first_op) < DEEP_QUEUE)
     return mask

@@ -176,6 +176,8 @@ def _setting(analysis: "Analysis") -> list[str]:
 def no_verdict(analysis: "Analysis") -> str:
     if not is_traced(analysis.recording):
         return "No trace, so no verdict on where a step's time goes."
+    if "no_requests" in set(analysis.health["code"]):
+        return "No verdict: the server had no requests."
     if job_of(analysis.recording).timed:
         return "No verdict: the trace holds no GPU work."
     return "No verdict: the GPU's timestamps cannot be true."

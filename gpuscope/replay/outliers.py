@@ -7,6 +7,7 @@ import numpy as np
 import pandas as pd
 
 from gpuscope.analysis.arrays import at, sum_by
+from gpuscope.analysis.cpu import INLINE_CALL
 from gpuscope.analysis.frames import frame
 from gpuscope.analysis.intervals import Intervals
 from gpuscope.analysis.outliers import usual_times
@@ -85,5 +86,7 @@ def _name(window: Window, pieces: Path) -> str | None:
             if len(spent) and 2 * spent["ns"][0] > (longest.end - longest.start)[0]:
                 return str(spent["name"][0])
         call = timeline.text(int(at(timeline.calls.name, longest.call)[0]))
+        if call == INLINE_CALL:
+            return f"before {timeline.kernel(timeline.calls.first_op[longest.call[0]]).short}"
         return call and (call if longest.link[0] == Link.CALL else f"before {call}")
     return next((timeline.kernel(op).short for op in longest.op if op != MISSING), None)

@@ -99,6 +99,10 @@ def _missing(window: Window, steps: WorkerSteps) -> str | None:
         return None
     if not steps.prefills.any() and not decodes:
         return "No step mark gives a token count. Record with the engine's own profiler, in a recent release."
+    if steps.prefills.any() and not prefills:
+        return (
+            "Each prefill step had one new token a request. Record prompts that are not in the prefix cache."
+        )
     lacking = PHASES.index(Phase.DECODE if prefills else Phase.PREFILL)
     if not (prefills and decodes) and (all_steps.phase[all_steps.rank != window.lead] == lacking).any():
         return "Prefill and decode were recorded apart, so nothing shows one stalling the other."

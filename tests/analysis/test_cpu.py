@@ -74,3 +74,43 @@ def test_a_native_op_of_any_namespace_computes_and_a_wrapper_does_not(outer, inn
     s.span("cpu_op", inner, 25, 25 + ns)
     s.span("cpu_op", "aten::add", 130, 140)
     assert causes(s) == {"compute": 20 + compute, "host": 120 - compute}
+
+
+def test_the_embedding_shows_that_an_argmax_samples_where_norms_are_written_out():
+    s = Sketch(gpu=False)
+    names = ["embedding", "rsqrt", "linear", "scaled_dot_product_attention", "linear", "matmul", "argmax"]
+    for place, name in enumerate(names * 3):
+        s.span("cpu_op", f"aten::{name}", 20 * place, 20 * place + 10)
+    ops = load(s).ops
+    assert ops["role"][ops["name"] == "argmax"].tolist() == ["sampling"] * 3
+
+
+def test_a_slow_call_into_gloo_is_no_kernel_being_loaded():
+    s = Sketch(0, 2, gpu=False)
+    for step in range(8):
+        at, ns = step * 100_000, 50_000 if step == 5 else 10
+        s.mark("step[DECODE bs=1]", at, at + 90_000)
+        s.span("cpu_op", "aten::mm", at + 1, at + 100)
+        s.span("cpu_op", "c10d::allreduce_", at + 110, at + 110 + ns)
+        s.mark("gloo:all_reduce", at + 115, at + 200 + ns, thread=2)
+    assert "first loaded" not in " ".join(analyze(s, window="steps").health["message"])
+
+
+def test_compiling_vllm_removes_the_python_between_ops_but_not_a_custom_ops_own():
+    def saved_us(wrapped):
+        s = Sketch(gpu=False)
+        for at in range(0, 8 * 4400, 4400):
+            s.mark("execute_context_0(0)_generation_4(4)", at, at + 4390)
+            for start in range(at + 10, at + 4000, 1100):
+                for place, name in enumerate(("pow", "add", "mul", "linear")):
+                    s.span("cpu_op", f"aten::{name}", start + 20 * place, start + 20 * place + 15)
+                if wrapped:
+                    s.span("cpu_op", "vllm::unified_attention", start + 76, start + 500)
+                s.span("cpu_op", "_C::cpu_attention_with_kv_cache", start + 475, start + 495)
+                s.span("cpu_op", "_C::cpu_fused_moe", start + 800, start + 1090)
+        found = analyze(s, window="steps").recommendations
+        (change,) = (each for each in found if each.title == "Compile the model")
+        return (change.baseline_step_ns - change.predicted_step_ns) / US
+
+    # Four layers, each with 400 us of Python before its attention.
+    assert saved_us(False) - saved_us(True) == pytest.approx(4 * 400, rel=0.05)
