@@ -3,16 +3,33 @@ BIN := .venv/bin
 READY := .venv/.ready
 ARCHIVE ?= gpu-check-out/gpu-check.zip
 GPU_ARCH ?= x86_64
+export ENGINES ?= .venv-engines
 STAND_IN ?= .venv-stand-in
 STAND_IN_PYTHON ?= python3.12
 
-.PHONY: demo test gpu-pack gpu-check gpu-rows gpu-rehearsal wheel-check lint types
+.PHONY: demo test engines engine-check gpu-pack gpu-check gpu-rows gpu-rehearsal wheel-check lint types
 
 demo: $(READY)
 	$(BIN)/gpuscope demo
 
 test: $(READY)
 	$(BIN)/pytest -n 2 --dist loadfile
+
+engine-check: $(READY) engines
+	$(BIN)/python -m pytest tests/live $(ARGS)
+
+engines: $(ENGINES)/sglang/.ready $(ENGINES)/vllm/.ready $(ENGINES)/sglang/.stand-ins
+
+# uv is many times quicker, but only pip follows its own settings to a CPU build of torch.
+$(ENGINES)/%/.ready: benchmarks/engine_check/%.txt
+	$(PYTHON) -m venv --clear $(@D)
+	$(@D)/bin/pip install --quiet --no-compile -c constraints.txt torch uv
+	$(@D)/bin/uv pip install --quiet --python $(@D)/bin/python --no-deps -r $<
+	touch $@
+
+$(ENGINES)/sglang/.stand-ins: benchmarks/engine_check/stand_ins.py $(ENGINES)/sglang/.ready
+	site=$$(echo $(@D)/lib/*/site-packages) && cp $< "$$site" && echo 'import stand_ins' > "$$site/stand_ins.pth"
+	touch $@
 
 # What an offline GPU machine lacks. psutil is compiled, and one wheel of it suits every Python.
 gpu-pack:

@@ -1,6 +1,6 @@
-"""Stands in for packages that the engines import and, for a text model on a CPU, never call.
+"""Stands in for packages that SGLang imports and, for a text model on a CPU, never calls.
 
-It is copied into each engine's environment, where a .pth file imports it.
+It is copied into its environment, where a .pth file imports it.
 """
 
 import sys
