@@ -88,9 +88,9 @@ def test_steps_and_tokens_are_those_sent(before, analysis):
 def test_the_run_needs_no_options(before, analysis):
     deployment = analysis["deployment"]
     assert (deployment["engine"], deployment["parallel"]) == ("sglang", f"tp{before.ranks}")
-    # Two embeddings, the final norm, and each layer's attention, norms, router and experts.
-    layer = 256 * (256 + 2 * 128 + 256) + 2 * 256 + 2 * 64 + 8 * 256 + 8 * 3 * 256 * 128
-    assert deployment["model"]["parameters"] == 2 * 4096 * 256 + 256 + LAYERS * layer
+    # Two embeddings, and each layer's attention, router and experts. Norms are not counted.
+    layer = 256 * (256 + 2 * 128 + 256) + 8 * 256 + 8 * 3 * 256 * 128
+    assert deployment["model"]["parameters"] == 2 * 4096 * 256 + LAYERS * layer
     assert {"expert_gemm", "attention", "dense_gemm"} <= {row["role"] for row in analysis["efficiency"]}
     assert not any(API_KEY.encode() in file.read_bytes() for file in before.run.iterdir())
 
