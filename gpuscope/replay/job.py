@@ -15,6 +15,7 @@ from gpuscope.analysis.health import check_job
 from gpuscope.analysis.matching import Matching, match_collectives
 from gpuscope.analysis.model_check import against_model
 from gpuscope.analysis.pipeline import check_stages
+from gpuscope.analysis.served import NO_REQUESTS, check_served
 from gpuscope.analysis.stamps import Stamps, mend_stamps
 from gpuscope.analysis.timeline import Timeline
 from gpuscope.deployment.deployment import Deployment
@@ -56,6 +57,14 @@ class TracedJob:
         """Where the trace contradicts what was said of it."""
         return check_deployment(self.said, self.timeline, self.matching, self.rules)
 
+    @cached_property
+    def served(self) -> list[Finding]:
+        return list(check_served(self.said, self.timeline))
+
+    @property
+    def idle(self) -> bool:
+        return any(finding.code == NO_REQUESTS for finding in self.served)
+
     def check_config(self, config: str | PathLike[str]) -> None:
         """Refuses the model that this file gave, if the trace cannot be of it."""
         model, layout = self.said.model.value, self.deployment.parallel.known
@@ -79,9 +88,12 @@ class TracedJob:
 
     def findings(self) -> Iterator[tuple[int | None, Finding]]:
         """Each with its rank, if it is about one."""
-        yield from ((None, finding) for finding in (*self.conflicts, *self.job_findings))
-        for rank, process in self.timeline.processes.items():
-            yield from ((rank, finding) for finding in process.findings)
+        found: list[tuple[int | None, Finding]] = [(None, each) for each in (*self.conflicts, *self.served)]
+        found += [(None, finding) for finding in self.job_findings]
+        # With no requests, the ranks' own findings would only blame the recording for the lack of work.
+        if not self.idle:
+            found += [(rank, each) for rank, own in self.timeline.processes.items() for each in own.findings]
+        return iter(found)
 
     @property
     def legible(self) -> bool:

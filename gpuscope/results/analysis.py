@@ -177,7 +177,7 @@ def analyze(source: Paths | Recording, *, window: str = "steps") -> Analysis:
     """Find where the time goes and what to change. `window` is "steps", or "all" for first op to last."""
     recording = recorded(source)
     job = job_of(recording)
-    if not len(job.timeline.ops):
+    if job.idle or not len(job.timeline.ops):
         return Analysis(recording, window, health=recording.health)
     predictor = predictor_for(recording, window, as_stamped=True)
     if not job.timed:

@@ -210,6 +210,10 @@ def predictor_for(recording: Recording, window: str, as_stamped: bool = False) -
     if not is_traced(recording):
         remedy = "Record with the profiler, by leaving out --metrics-only."
         raise InputError(recording.source, "it holds an engine's metrics, and no trace", remedy)
+    if job.idle:
+        raise InputError(
+            recording.source, "the server had no requests", "Record it under load, or with --load."
+        )
     if not len(job.timeline.ops):
         remedy = "Run gpuscope analyze on it to see how to record better."
         raise InputError(recording.source, "the trace holds no GPU work", remedy)

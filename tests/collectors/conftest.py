@@ -84,3 +84,35 @@ def record(caplog):
         return result.exit_code, caplog.text + result.stderr
 
     return run
+
+
+@pytest.fixture
+def serve(tmp_path, monkeypatch):
+    import threading
+
+    from gpuscope.collectors.engines import trace_files
+
+    monkeypatch.setattr(trace_files, "POLL_S", 0.01)
+    monkeypatch.setattr(trace_files, "_SETTLE_S", 0.5)
+    monkeypatch.delenv("GPUSCOPE_API_KEY", raising=False)
+    (tmp_path / "server").mkdir()
+    engines = []
+
+    def serve(kind, **options):
+        engines.append(kind(tmp_path / "server", **options))
+        threading.Thread(target=engines[-1].serve_forever, args=(0.01,)).start()
+        return engines[-1]
+
+    yield serve
+    for engine in engines:
+        engine.shutdown()
+        engine.server_close()
+        for writer in engine.writers:
+            writer.join()
+
+
+@pytest.fixture
+def drive(record, tmp_path):
+    return lambda engine, *more: record(
+        "-o", tmp_path / "run", "--server", engine.url, "--seconds", 0.05, *more
+    )
