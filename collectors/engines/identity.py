@@ -6,7 +6,7 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any
 
-from gpuscope.collectors.engines.endpoints import Server
+from gpuscope.collectors.engines.endpoints import Server, Unanswered
 from gpuscope.deployment.engine import Setting
 from gpuscope.errors import InputError
 
@@ -65,7 +65,15 @@ class Engine:
 
 
 def identify(server: Server) -> Engine:
-    cards = server.read("/v1/models").get("data")
+    try:
+        cards = server.read("/v1/models").get("data")
+    except Unanswered:
+        raise
+    except InputError:
+        # vLLM's key guards only its /v1 routes, so without one it can still be recorded.
+        if unnamed := _vllm(server, {}):
+            return unnamed
+        raise
     card = cards[0] if isinstance(cards, list) and cards and isinstance(cards[0], dict) else {}
     found = None
     if card.get("owned_by") == "sglang":
@@ -146,7 +154,7 @@ def _model(card: dict[str, Any], path: object, revision: object, overrides: dict
     longest = card.get("max_model_len")
     return Model(
         str(card.get("id")),
-        str(path or card.get("root") or card.get("id")),
+        str(path or card.get("root") or card.get("id") or ""),
         longest if type(longest) is int else None,
         _word(revision),
         overrides,

@@ -55,7 +55,8 @@ def find_config(engine: Engine, given: Path | None) -> ModelConfig:
 def _places(model: Model) -> list[Path]:
     home = os.environ.get("HF_HOME") or Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "huggingface")
     hub = Path(os.environ.get("HF_HUB_CACHE") or Path(home, "hub")).expanduser()
-    places = [Path(model.path, _CONFIG)]
+    # "." is the server's directory, and a config.json in ours would be another model's.
+    places = [Path(model.path, _CONFIG)] if Path(model.path).name not in ("", "..") else []
     if re.fullmatch(r"[\w.-]+(/[\w.-]+)?", model.path):
         cached, revision = hub / f"models--{model.path.replace('/', '--')}", model.revision or "main"
         named = cached / "refs" / revision

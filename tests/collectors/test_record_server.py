@@ -124,3 +124,9 @@ def test_an_unusable_address_is_refused_without_a_request(url, cause, record, tm
     monkeypatch.setattr("http.client.HTTPConnection.connect", lambda self: pytest.fail("it connected"))
     status, errors = record("-o", tmp_path / "run", "--server", url)
     assert (status, cause in errors, "hush" in errors) == (2, True, False)
+
+
+def test_a_vllm_whose_key_guards_only_its_models_is_recorded_without_one(serve, drive, tmp_path):
+    engine = serve(Vllm, faults={"/v1/models": 401})
+    status, errors = drive(engine, "--server-dir", engine.folder)
+    assert (status, "config.json is not saved" in errors, len(saved(tmp_path))) == (0, True, 2)
