@@ -21,12 +21,12 @@ def _option(metavar: str, words: str) -> Any:
 def plan(
     paths: Annotated[
         list[Path] | None,
-        typer.Argument(metavar="[PATH]...", help="A trace with prefill and decode steps.", readable=False),
+        typer.Argument(metavar="[PATH]...", help="A run folder, or a trace of both phases.", readable=False),
     ] = None,
     benchmarks: Annotated[
         list[Path] | None, _option("FILE", "Results of vLLM's or SGLang's benchmark, or a CSV. Repeatable.")
     ] = None,
-    measured_gpus: Annotated[int | None, _option("N", "The GPUs of the benchmarked deployment.")] = None,
+    measured_gpus: Annotated[int | None, _option("N", "The GPUs of the measured deployment.")] = None,
     kv_tokens: Annotated[int | None, _option("N", "The tokens that the measured KV cache holds.")] = None,
     interference: Annotated[Path | None, _option("DIR", "A result of gpuscope interference.")] = None,
     input_tokens: Annotated[int | None, _option("N", "The mean length of a prompt.")] = None,

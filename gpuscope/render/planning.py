@@ -14,6 +14,7 @@ from gpuscope.units import count, duration, percent
 if TYPE_CHECKING:
     from gpuscope.results.planning_result import ServingPlan
     from gpuscope.serving.planner.tables import Fit
+    from gpuscope.serving.planner.today import Today
 
 Row = dict[Hashable, Any]
 _FRONTIER_ROWS = 4
@@ -21,6 +22,8 @@ _FRONTIER_ROWS = 4
 
 def report(plan: "ServingPlan") -> Iterator[RenderableType]:
     yield text(label(plan.synthetic, plan.on_cpu) + plan.summary, "bold")
+    if plan.today:
+        yield from map(text, _today(plan.today, plan.gpus, "CPU rank" if plan.on_cpu else "GPU"))
     yield text(
         f"{count(plan.gpus, 'GPU')}; {plan.input_tokens:,} tokens in, {plan.output_tokens:,} out; 90% of "
         f"requests within TTFT {_ms(plan.ttft_limit_ms)} and TPOT {_ms(plan.tpot_limit_ms)}",
@@ -54,6 +57,29 @@ def report(plan: "ServingPlan") -> Iterator[RenderableType]:
     if plan.notes:
         yield heading("Assumptions")
         yield from (paragraph(note, "- ") for note in plan.notes)
+
+
+def _today(now: "Today", gpus: int, device: str) -> Iterator[str]:
+    each = f"a step takes {_ms(now.decode_ms)}" + f", and TPOT is {_ms(now.tpot_ms)}" * bool(now.tpot_ms)
+    yield (
+        f"Prefill stalls decode for {now.stall_share:.0%} ({now.stall_low:.0%} to {now.stall_high:.0%}) of "
+        f"its time: {each}."
+    )
+    where = f"{now.split}" + f"; {count(gpus, device)} in place of {now.gpus}" * (gpus != now.gpus)
+    if now.split_overloaded:
+        yield f"A split ({where}) would not keep up with today's load for each {device}."
+    elif now.split_tpot_ms:
+        was = f" (now {_ms(now.ttft_ms)})" * bool(now.ttft_ms)
+        yield (
+            f"At today's load for each {device}, a split ({where}) would give TPOT {_ms(now.split_tpot_ms)} "
+            f"({_ms(now.split_tpot_low_ms)} to {_ms(now.split_tpot_high_ms)}) and TTFT "
+            f"{_ms(now.split_ttft_ms)}{was}."
+        )
+    yield (
+        f"From {ENGINE_TITLES[now.engine]}'s metrics over {now.seconds:,.0f} s on {count(now.gpus, device)}: "
+        f"{_figure(now.rate)} requests a second, {_figure(now.batch)} in a step, and prefill for "
+        f"{now.prefill_share:.0%} of the time."
+    )
 
 
 def _answers(plan: "ServingPlan") -> Iterator[RenderableType]:
@@ -137,6 +163,7 @@ def _fit(fit: "Fit") -> Iterator[RenderableType]:
         "trace": f"fitted to {count(fit.samples, 'step')}",
         "benchmarks": f"fitted to {count(fit.samples, 'benchmark run')}",
         "trace and benchmarks": f"fitted to a trace and {count(fit.samples, 'benchmark run')}",
+        "metrics": f"from the engine's metrics of {count(fit.samples, 'request')}",
         "roofline": "by the cost model",
     }[fit.source]
     apart = fit.steps.worker.nunique() > 1

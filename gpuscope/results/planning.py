@@ -22,6 +22,7 @@ from gpuscope.serving.planner.pricing import Pricing
 from gpuscope.serving.planner.search import break_even_gbps
 from gpuscope.serving.planner.space import space_of
 from gpuscope.serving.planner.tables import Tables
+from gpuscope.serving.planner.today import Today, as_it_is, doubts, misfit, with_simulations
 from gpuscope.serving.planner.verdict import counted
 
 if TYPE_CHECKING:
@@ -68,13 +69,13 @@ def plan(
 ) -> ServingPlan:
     """Rank layouts by goodput per GPU. Each argument is the `gpuscope plan` option of the same name.
 
-    Step times come from the trace `source`, or from `benchmarks`, or from `config` and `gpu` alone.
+    Step times come from the run `source`, or from `benchmarks`, or from `config` and `gpu` alone.
     """
     asked = Question(**locals())
     asked.check()
     inputs = read_inputs(asked)
     setup = setup_of(asked, inputs)
-    trial = Trial(setup.load, limits_of(asked, setup))
+    trial = Trial(setup.load, limits_of(asked, setup, inputs.today))
     return _result(asked, inputs, setup, trial, _answer(asked, inputs, setup, trial))
 
 
@@ -111,32 +112,55 @@ def _answer(asked: Question, inputs: Inputs, setup: Setup, trial: Trial) -> Answ
 
 
 def _under_load(asked: Question, inputs: Inputs, setup: Setup, winner: Layout) -> Layout:
-    """A load alone asks about the benchmarked deployment, and not about the search's winner."""
+    """A load alone asks about the measured deployment, and not about the search's winner."""
     sizes = len(asked.worker_gpus) or len(asked.chunk_tokens)
     searching = asked.pinned or asked.gpus or sizes or asked.ttft_ms or asked.tpot_ms
-    if not (asked.files and asked.has_load) or searching or asked.layout not in (None, "colocated"):
+    if (
+        not ((asked.files or inputs.watched) and asked.has_load)
+        or searching
+        or asked.layout not in (None, "colocated")
+    ):
         return winner
     chunk = 0 if asked.layout else inputs.evidence.chunk
     return Layout(TOGETHER[bool(chunk)], inputs.evidence.workers, setup.model.parallel, chunk)
 
 
-def _notes(asked: Question, inputs: Inputs, setup: Setup, answer: Answer) -> Iterator[str]:
+def _today(asked: Question, inputs: Inputs, tables: Tables, answer: Answer) -> tuple[Today | None, Answer]:
+    """Unless the question is about other requests, it is about the watched server's."""
+    today, chunk = inputs.today, inputs.evidence.chunk
+    if not (today and inputs.watched) or asked.has_requests or asked.draft_tokens:
+        return today, answer
+    own = Layout(TOGETHER[bool(chunk)], inputs.evidence.workers, tables.setup.model.parallel, chunk)
+    today = with_simulations(inputs.watched, today, own, tables, answer)
+    other = asked.has_load or asked.ttft_ms or asked.tpot_ms or asked.layout or asked.pinned or asked.gpus
+    return today, answer if other else as_it_is(inputs.watched, today, answer)
+
+
+def _notes(
+    asked: Question, inputs: Inputs, setup: Setup, answer: Answer, today: Today | None
+) -> Iterator[str]:
     if not (inputs.log or inputs.evidence.load or (asked.input_tokens and asked.output_tokens)):
         yield "The lengths are a guess. Give --input-tokens and --output-tokens, or --arrivals."
     if answer.scores and not asked.has_limits:
-        yield "The limits are a guess, and the answer turns on them. Give --ttft-ms and --tpot-ms."
+        own = today and not (asked.input_tokens or asked.output_tokens)
+        origin = "follow today's latencies" if own else "are a guess"
+        yield f"The limits {origin}, and the answer turns on them. Give --ttft-ms and --tpot-ms."
+    yield from doubts(today) if today else ()
     yield from (*inputs.notes, *(inputs.log.notes if inputs.log else ()), *answer.notes)
     yield from request_notes(setup)
 
 
 def _result(asked: Question, inputs: Inputs, setup: Setup, trial: Trial, answer: Answer) -> ServingPlan:
-    winner, scores, tables = answer.winner, answer.scores, Tables(setup, trial, answer.gpus, asked.price)
+    tables = Tables(setup, trial, answer.gpus, asked.price)
+    today, answer = _today(asked, inputs, tables, answer)
+    winner, scores = answer.winner, answer.scores
     ranking = (
         tables.ranking(scores, answer.baseline, counted(scores, setup)) if scores else tables.unranked(winner)
     )
     points = tables.points(_under_load(asked, inputs, setup, winner), *_loads(asked, inputs, setup))
     batches = ranking.batch[ranking.counted] if scores else points.batch[::-1]
     batch = float(batches.astype(float).fillna(0).iloc[0])
+    fit = tables.fit(winner, today.batch if today else batch)
     reachable = answer.verdict != "unreachable"
     return ServingPlan(
         answer.verdict,
@@ -155,9 +179,10 @@ def _result(asked: Question, inputs: Inputs, setup: Setup, trial: Trial, answer:
         points=points,
         break_even_gbps=break_even_gbps(setup, trial, scores),
         flags=engine_flags(inputs.rules, setup, winner, batch, inputs.deployment) if reachable else {},
-        fit=tables.fit(winner, batch),
-        notes=tuple(_notes(asked, inputs, setup, answer)),
+        fit=replace(fit, tpot_error=misfit(today)) if today else fit,
+        notes=tuple(_notes(asked, inputs, setup, answer, today)),
         deployment=described(inputs.deployment),
         comparison=answer.comparison,
         sizing=answer.sizing,
+        today=today,
     )

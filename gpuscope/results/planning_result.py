@@ -9,6 +9,7 @@ from gpuscope.plain import result_data
 from gpuscope.serving.planner.comparison import Comparison
 from gpuscope.serving.planner.sizing import Sizing
 from gpuscope.serving.planner.tables import Fit
+from gpuscope.serving.planner.today import Today
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -39,6 +40,7 @@ class ServingPlan:
     deployment: dict[str, Any]
     comparison: Comparison | None = None  # what the verdict rests on
     sizing: Sizing | None = None  # with fewest_gpus
+    today: Today | None = None  # the server as its own metrics show it
 
     def to_dict(self) -> dict[str, Any]:
         """What `--json` prints."""

@@ -58,6 +58,12 @@ class Load:
         return self.input_tokens + self.output_tokens / 2
 
     @cached_property
+    def attended(self) -> float:
+        """The earlier tokens that a computed prompt token attends to, on average."""
+        prompts = self.input_tokens if self.log is None else self.log.input_tokens.to_numpy(float)
+        return float(np.mean(np.square(prompts)) / self.input_tokens * (1 + self.prefix_hit) / 2)
+
+    @cached_property
     def rate(self) -> float | None:
         """A log's requests a second, unless they all came at once."""
         if self.log is None or not (span := np.ptp(self.log.arrival_ns.to_numpy())):

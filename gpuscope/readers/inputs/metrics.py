@@ -28,6 +28,12 @@ class Histogram:
     mean: float
     p50_at_most: float | None
     p99_at_most: float | None
+    _buckets: tuple[tuple[float, float], ...] = field(default=(), compare=False, repr=False)
+
+    @property
+    def buckets(self) -> tuple[tuple[float, float], ...]:
+        """Each upper edge, rising, with the count at or below it."""
+        return self._buckets
 
 
 @dataclass(frozen=True)
@@ -71,6 +77,8 @@ class ServerMetrics:
     preemptions: int | None = None
     decode: DecodeSteps | None = None
     prefill_token_ns: float | None = None  # the time in prefill steps for each token that they computed
+    prefill_tokens: int | None = None  # that those steps computed
+    steps: int | None = None  # of both phases; vLLM only
     prefill_ns: Histogram | None = None  # a request's, in steps that it may share; vLLM only
     ttft_ns: Histogram | None = None
     tpot_ns: Histogram | None = None  # it holds prefill stalls, so it is no decode step
@@ -110,6 +118,8 @@ def summarise(engine: str, role: str | None, stretch: Stretch, after: Stretch | 
         prefill_token_ns=_whole(
             _ratio(timed.get("prefill.us", 0) * _NS_A_US or None, timed.get("prefill.tokens"))
         ),
+        prefill_tokens=_whole(timed.get("prefill.tokens")),
+        steps=_whole(timed.get("iterations")),
         prefill_ns=times["prefill"],
         ttft_ns=times["ttft"],
         tpot_ns=times["tpot"],
@@ -139,8 +149,8 @@ def _histogram(totals: Mapping[str, float], name: str, unit: float) -> Histogram
         found = min((bound for bound, n in buckets.items() if n >= wanted), default=math.inf)
         return round(found * unit) if found < math.inf else None
 
-    mean = total / count * unit
-    return Histogram(round(count), round(mean) if unit > 1 else mean, edge(0.5), edge(0.99))
+    mean, edges = total / count * unit, tuple((bound * unit, n) for bound, n in sorted(buckets.items()))
+    return Histogram(round(count), round(mean) if unit > 1 else mean, edge(0.5), edge(0.99), edges)
 
 
 def _decode(totals: Mapping[str, float]) -> DecodeSteps | None:

@@ -129,7 +129,7 @@ def _measurement(rules: Rules, pricing: Pricing, pair: tuple[Score, Score], wors
             f"Benchmark one {worker} worker, with 1 client and with {busy(score):,}, and plan from that with "
             f"--benchmarks FILE --parallel {worker}: {clients(busy(score))}"
         )
-    use = "Record the server during this run" if source == "trace" else "Add this run to --benchmarks"
+    use = "Add this run to --benchmarks" if "benchmarks" in source else "Record the server during this run"
     if doubt == "prefill":
         return f"It turns on a prompt's cost. {use}: {clients(1)}"
     batch = max(map(busy, pair))

@@ -37,6 +37,7 @@ from gpuscope.trace import Floats
 KINDS = ("colocated", "chunked", "disaggregated", "shared", "attention-experts")
 TOGETHER = KINDS[:2]
 MAX_BATCH = 256
+TOTALS_ONLY = ("benchmarks", "metrics")  # the sources that measure no part of a step
 USUAL_LOAD = Load(1024, 256)
 # DeepSeek-V3's. Other MoE models lie within about three times that, either way.
 USUAL_KV_BYTES, _KV_DOUBT = 70_272, 3.0
@@ -100,7 +101,7 @@ class Setup:
         if parallel not in self._sized:
             shards = kv_shards(self.checkpoint.shape) if self.checkpoint else 8
             self._sized[parallel] = (
-                carried_over(self.model, self.system, parallel, self.calibration.source == "benchmarks")
+                carried_over(self.model, self.system, parallel, self.calibration.source in TOTALS_ONLY)
                 if self.system
                 else self.model.resized(parallel.gpus, shards)
             )

@@ -10,7 +10,7 @@ import pandas as pd
 
 from gpuscope.analysis.frames import frame
 from gpuscope.serving.planner.goodput import Trial, in_parallel
-from gpuscope.serving.planner.layouts import Layout, Setup
+from gpuscope.serving.planner.layouts import TOTALS_ONLY, Layout, Setup
 from gpuscope.serving.planner.search import Score
 from gpuscope.serving.simulator import UNLIMITED, Outcome, simulate
 from gpuscope.serving.steptime import PARTS
@@ -40,7 +40,7 @@ STEP_COLUMNS = "phase tokens worker total_ms attention_ms experts_ms communicati
 class Fit:
     """The step-time model. Errors are medians, as shares, over what it was fitted to."""
 
-    source: str  # "trace", "benchmarks", "trace and benchmarks" or "roofline"
+    source: str  # "trace", "benchmarks", "trace and benchmarks", "metrics" or "roofline"
     samples: int
     worker_gpus: int
     step_error: float | None
@@ -123,7 +123,7 @@ class Tables:
     def _unseen_error(self, layout: Layout, batch: float) -> float:
         """What the draws of a fit to benchmarks leave out, as a logarithm."""
         setup, known = self.setup, self.setup.calibration
-        if known.source != "benchmarks":
+        if known.source not in TOTALS_ONLY:
             return 0
         # They keep the benchmarked settings, which another deployment seldom does.
         other = _OTHER_DEPLOYMENT_ERROR * (layout.parallels != (setup.model.parallel,))
