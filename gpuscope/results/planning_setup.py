@@ -197,6 +197,6 @@ def _requests(asked: Question, log: RequestLog | None, usual: Load) -> Load:
         return Load.logged(log.requests, asked.seed)
     prompt, output = asked.input_tokens or usual.input_tokens, asked.output_tokens or usual.output_tokens
     if usual.log is not None and (asked.input_tokens or asked.output_tokens):
-        scale = (1, prompt / usual.input_tokens, output / usual.output_tokens)
+        scale = np.array((1, prompt / usual.input_tokens, output / usual.output_tokens))
         usual = replace(usual, log=(usual.log * scale).round().clip(lower=1).astype(np.int64))
     return replace(usual, input_tokens=prompt, output_tokens=output, seed=int(asked.seed))

@@ -5,13 +5,14 @@ Neither engine times the two apart cleanly, so each figure is worked out under a
 
 import math
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from gpuscope.readers.inputs.metrics import ServerMetrics
 from gpuscope.trace import Floats
 
 DOUBTS = 4
 # With this many requests running on average, a worker is hardly ever idle.
-_ALWAYS_BUSY = 3.5
+_ALWAYS_BUSY = 8
 _LARGEST_SHARE = 0.95
 # How far a time may lie from the counters, however much they counted: as a logarithm.
 _COUNTED, _INFERRED = 0.02, 0.1
@@ -38,6 +39,16 @@ class Observed:
     accepted: float = 1  # tokens for each request in a step
 
 
+class _Reading(NamedTuple):
+    batch: float
+    step_ms: float
+    felt: float  # times longer is the step that a request sees, as more requests see a fuller one
+    prefill_steps: float
+    spent_ms: float  # on those
+    errors: tuple[float, float]  # of the two times
+    accepted: float
+
+
 def computed_tokens(metrics: ServerMetrics) -> float:
     if metrics.prefill_tokens or not metrics.input_tokens:
         return metrics.prefill_tokens or 0
@@ -49,7 +60,8 @@ def observe(metrics: ServerMetrics, scheduler: Scheduler, prompt: float, doubts:
     assert metrics.seconds
     tokens = computed_tokens(metrics) / scheduler.workers
     reading = _sglang if metrics.engine == "sglang" else _vllm
-    batch, step_ms, steps, spent_ms, errors, accepted = reading(metrics, scheduler, tokens, prompt, doubts)
+    read = reading(metrics, scheduler, tokens, prompt, doubts)
+    batch, step_ms, felt, steps, spent_ms, errors, accepted = read
     # Few requests say little of the usual mix, and few steps of the usual step.
     decodes = metrics.decode.steps if metrics.decode else tokens / prompt
     step_ms *= math.exp(math.hypot(errors[0], 0.3 / math.sqrt(max(decodes, 1))) * doubts[0])
@@ -57,8 +69,8 @@ def observe(metrics: ServerMetrics, scheduler: Scheduler, prompt: float, doubts:
     share = min(spent_ms / (1000 * metrics.seconds), _LARGEST_SHARE)
     gap_ms = _gap_ms(metrics, accepted)
     # Random arrivals stall decode for prefill's share of the time, and clients in step for less.
-    stall = min(max(1 - step_ms / gap_ms, 0), 1.25 * share, _LARGEST_SHARE) if gap_ms else share
-    return Observed(batch, step_ms, tokens / steps, spent_ms / steps, share, stall, accepted)
+    stall = min(max(1 - felt * step_ms / gap_ms, 0), 1.25 * share, _LARGEST_SHARE) if gap_ms else share
+    return Observed(*map(float, (batch, step_ms, tokens / steps, spent_ms / steps, share, stall, accepted)))
 
 
 def _gap_ms(metrics: ServerMetrics, accepted: float) -> float | None:
@@ -66,10 +78,6 @@ def _gap_ms(metrics: ServerMetrics, accepted: float) -> float | None:
     if not metrics.itl_ns:
         return None
     return metrics.itl_ns.mean / 1e6 * (accepted if metrics.engine == "sglang" else 1)
-
-
-# The batch, a decode step, the steps with prompts and their cost, the two times' errors, and `accepted`.
-_Reading = tuple[float, float, float, float, tuple[float, float], float]
 
 
 def _sglang(
@@ -86,7 +94,8 @@ def _sglang(
     requests, counted = tokens / lanes / prompt, decode.steps / replicas
     spent_ms = min(tokens / lanes * metrics.prefill_token_ns / 1e6, _LARGEST_SHARE * clock_ms)
     accepted = decode.tokens_per_request if decode.tokens_per_request > 1.05 else 1
-    step_ms = min(decode.step_ns / 1e6, (clock_ms - spent_ms) / counted)
+    most_ms = (clock_ms - spent_ms) / counted
+    step_ms = min(decode.step_ns / 1e6, most_ms)
     runs, late = requests * (1 - spent_ms / clock_ms), scheduler.ahead is not False
     if (gaps := metrics.itl_ns) and accepted == 1:
         # The decode step that follows a run of prefill is not counted, though its tokens are.
@@ -98,18 +107,28 @@ def _sglang(
         max(math.sqrt(runs * max(requests, 1)), tokens / lanes / scheduler.budget),
         (_COUNTED, _COUNTED),
     )
+    # The steps that go uncounted are more often the full ones.
+    errors = errors[0] + _INFERRED * runs / (runs + counted), errors[1]
     decoding = runs * late + steps * scheduler.mixed
     spent_ms = max(spent_ms - decoding * step_ms, spent_ms / 4)
-    gap_ms, idles = _gap_ms(metrics, accepted), decode.batch < _ALWAYS_BUSY
     if lanes > 1:
         # While one rank prefills, the others wait or decode in step with it.
         together = clock_ms * (1 - (1 - spent_ms / clock_ms) ** lanes)
         steps, spent_ms, errors = steps * together / spent_ms, together, (_INFERRED, 2 * _INFERRED)
-    if gap_ms and (lanes > 1 or (late and idles)):
-        others = 1 if lanes > 1 else 1 - 1 / decode.batch
-        step_ms = min(step_ms, gap_ms * (1 - others * spent_ms / clock_ms))
-        errors = max(errors[0], _INFERRED / 2), errors[1]
-    return decode.batch * lanes, step_ms, steps, spent_ms, errors, accepted
+    # Under random arrivals a small batch sometimes empties, and then the clock's bound is loose.
+    idles = decode.batch < _ALWAYS_BUSY and decode.batch_deviation**2 > max(decode.batch - 1, 0.02) / 2
+    if (gap_ms := _gap_ms(metrics, accepted)) and (late or lanes > 1):
+        if decode.batch >= _ALWAYS_BUSY and spent_ms / steps < step_ms:  # a short prefill lowers the mean
+            step_ms = min(most_ms, max(step_ms, gap_ms * (1 - spent_ms / clock_ms)))
+        step_ms = min(step_ms, gap_ms)
+        if idles or lanes > 1:
+            share, made = spent_ms / clock_ms, max(decode.steps * decode.batch / replicas / requests, 1)
+            # An answer also waits for the prompts that came during its own.
+            behind_ms = min(share / (1 - share) * spent_ms / steps / made, gap_ms / 3)
+            step_ms = min(step_ms, (gap_ms - behind_ms) * (1 - share))
+            errors = max(errors[0], 2 * _INFERRED * share), errors[1]
+    crowding = (decode.per_request_ns or 0) * decode.batch_deviation**2 / decode.batch / decode.step_ns
+    return _Reading(decode.batch * lanes, step_ms, 1 + crowding, steps, spent_ms, errors, accepted)
 
 
 def _vllm(
@@ -123,7 +142,7 @@ def _vllm(
     batch, rate = max(gaps.count / metrics.steps, 1), requests / clock_ms
     accepted = outputs.count * (outputs.mean - 1) / gaps.count
     accepted = accepted if accepted > 1.2 and outputs.count > 20 * batch else 1
-    chunks, room = math.ceil(prompt / scheduler.budget), max(lanes * scheduler.budget / prompt, 1)
+    chunks, room = math.ceil(prompt / scheduler.budget), 1 + lanes * scheduler.budget / prompt
     ahead = 0.75 + 0.25 * min(max(doubts[3], -3), 1) if scheduler.ahead is None else float(scheduler.ahead)
     busy = min(steps * gap_ms / clock_ms, 1)
     low, high = 0.0, min(own_ms, _LARGEST_SHARE / rate)
@@ -132,20 +151,21 @@ def _vllm(
         share = rate * cost_ms
         step_ms = gap_ms * (1 - share)
         # Prompts that arrive during one step share the next.
-        others = (rate * step_ms + share) / (1 - share) * math.exp(_BUNCHING_DOUBT * doubts[2])
-        together = min(1 + others, room)
-        waited_ms = ahead * busy * (step_ms + share * together * cost_ms / chunks)
+        met_ms = busy * gap_ms + cost_ms * share / (1 - share**2)  # the step that an arrival meets
+        together = min(1 + rate * met_ms * math.exp(_BUNCHING_DOUBT * doubts[2]), room)
+        waited_ms = ahead * min(met_ms, step_ms + (room - 1) * cost_ms)
         if chunks * step_ms + together * cost_ms + waited_ms > own_ms:
             high = cost_ms
         else:
             low = cost_ms
-    spent_ms, errors = requests * max(cost_ms, 0.02 * own_ms), (_INFERRED * share + _COUNTED, _INFERRED)
+    spent_ms, errors = requests * max(cost_ms, 0.02 * own_ms), (2 * _INFERRED * share + _COUNTED, _INFERRED)
     clean_ns = metrics.decode.at(batch) if metrics.decode else None
     in_step = steps * gap_ms < 0.9 * clock_ms
-    if batch >= _ALWAYS_BUSY and (metrics.running or 0) >= 0.8 * batch * lanes and (clean_ns or in_step):
+    if batch >= _ALWAYS_BUSY / 2 and (metrics.running or 0) >= batch * lanes and (clean_ns or in_step):
         # It never idled, so prefill took what decode steps leave of the clock.
         step_ms = min(clean_ns / 1e6, gap_ms) if clean_ns else gap_ms
         if (left_ms := clock_ms - steps * step_ms) > 0.1 * clock_ms:
             spent_ms, together = left_ms, min(max(together, own_ms * requests / left_ms / 2), room)
     prefills = max(min(requests * chunks / max(together / 2 + 0.5, 1), steps), 1)
-    return batch * lanes, step_ms, prefills, spent_ms, errors, accepted
+    mean_ms = min(step_ms, max(clock_ms - spent_ms, 0.05 * clock_ms) / steps)
+    return _Reading(batch * lanes, mean_ms, step_ms / mean_ms, prefills, spent_ms, errors, accepted)

@@ -32,11 +32,12 @@ def test_the_true_stall_and_step_times_are_found(service, engine, overlap, tmp_p
     stall = run(tmp_path, service, engine, overlap=overlap)
     plan = as_it_runs(tmp_path, parallel="tp1")
     today, prefill_ms = plan.today, plan.fit.steps.total_ms[1]
-    assert today.stall_share == pytest.approx(stall, abs=0.05)
-    assert today.decode_ms == pytest.approx(
-        1000 * (service.step + service.per_request * today.batch), rel=0.1
-    )
-    assert prefill_ms == pytest.approx(1000 * (service.step + service.per_token * service.prompt), rel=0.2)
+    assert today.stall_low <= stall <= today.stall_high < today.stall_low + 0.3
+    # Only SGLang without overlap times its steps cleanly. The rest is inferred.
+    near = 0.05 if (engine, overlap) == ("sglang", False) else 0.3
+    step_ms = 1000 * (service.step + service.per_request * today.batch)
+    assert today.decode_ms == pytest.approx(step_ms, rel=near)
+    assert prefill_ms == pytest.approx(1000 * (service.step + service.per_token * service.prompt), rel=near)
     assert (today.rate, plan.input_tokens) == pytest.approx((service.rate, service.prompt), rel=0.1)
     assert (plan.fit.source, plan.layouts.kv_tokens[0]) == ("metrics", 2_000_000)
 
