@@ -105,9 +105,11 @@ def _from_run(
         return evidence_in(recording), None
     given = _requests(asked, log, USUAL_LOAD) if log or (asked.input_tokens and asked.output_tokens) else None
     if lacking := shortfall(metrics, bool(given)):
-        if not is_traced(recording):
-            raise InputError(recording.source, *lacking)
-        return beside_trace(evidence_in(recording), metrics, *lacking), None
+        try:
+            return beside_trace(evidence_in(recording), metrics, *lacking), None
+        except InputError as error:
+            also = f". Nor does its trace do: {error.cause}" * is_traced(recording)
+            raise InputError(recording.source, lacking[0] + also, lacking[1]) from None
     trace = None
     with suppress(InputError):  # with no trace, or one of one phase, the metrics still do
         trace = evidence_in(recording)
@@ -163,7 +165,8 @@ def limits_of(asked: Question, setup: Setup, today: Today | None) -> Limits:
     load = setup.load
     prompt = load.input_tokens if load.log is None else float(load.log.input_tokens.quantile(0.9))
     step_ms = setup.model.decode_ms(1, load.context).sum()
-    first_ms = setup.model.prefill_ms(prompt).sum() + np.dot(setup.model.front, (1, prompt, step_ms))
+    first_ms = setup.model.prefill_ms(prompt * setup.computed_share).sum()
+    first_ms += np.dot(setup.model.front, (1, prompt, step_ms))
     usual = _TTFT_ALLOWANCE * first_ms, _TPOT_ALLOWANCE * step_ms
     if today and not (asked.input_tokens or asked.output_tokens):
         token_ms = max(today.tpot_ms or 0, today.decode_ms / (1 - today.stall_share))

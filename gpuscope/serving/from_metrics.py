@@ -34,6 +34,8 @@ _LASTING, _LASTING_DOUBT = 0.85, 0.15
 _FIXED_SHARE, _FIXED_DOUBT = 0.1, 0.2
 # A launch does not grow with the prompt, so that share is of no more than this many decode steps.
 _LAUNCH_STEPS = 10
+# In a step with about so few prompt tokens, half of that time is fixed.
+_FEW_TOKENS = 16
 _PER_PAIR = 1 / 16_000
 _FORM_ERROR = 0.03
 _NOISES = DOUBTS + 3
@@ -61,7 +63,7 @@ def fit_metrics(
         split=bool(shape and shape.split),
         smallest_batch=max(batch - reach, 1),
         largest_batch=batch + reach,
-        prompts=(min(tokens, load.input_tokens), max(tokens, load.input_tokens)),
+        prompts=(min(tokens, prompt), max(tokens, prompt)),
         longest_context=load.context,
     )
     return calibration, seen
@@ -97,6 +99,7 @@ def _levelled(
     # No counter tells a launch or another fixed cost from the cost of the tokens.
     fixed = float(np.clip(_FIXED_SHARE * (known is None) + _FIXED_DOUBT * noise[2], 0, 0.6))
     fixed *= min(_LAUNCH_STEPS * seen.decode_ms / left_ms, 1)
+    fixed += (1 - fixed) / (1 + seen.prompt_tokens / (_FEW_TOKENS * math.exp(noise[2])))
     if not (ms[:, PREFILL_TERMS] @ step[PREFILL_TERMS]).any():
         ms[0, TOKEN], ms[0, PAIR] = 1, _PER_PAIR
     ms[:, PREFILL_TERMS] *= (1 - fixed) * left_ms / (ms[:, PREFILL_TERMS] @ step[PREFILL_TERMS]).sum()

@@ -80,6 +80,12 @@ def _gap_ms(metrics: ServerMetrics, accepted: float) -> float | None:
     return metrics.itl_ns.mean / 1e6 * (accepted if metrics.engine == "sglang" else 1)
 
 
+def _unstalled_ms(gap_ms: float, share: float, prefill_ms: float, gaps: float) -> float:
+    """Under random arrivals. An answer of so many `gaps` also waits for those that came in its prefill."""
+    behind_ms = min(share / (1 - share) * prefill_ms / gaps, gap_ms / 3)
+    return (gap_ms - behind_ms) * (1 - share)
+
+
 def _sglang(
     metrics: ServerMetrics, scheduler: Scheduler, tokens: float, prompt: float, doubts: Floats
 ) -> _Reading:
@@ -110,22 +116,22 @@ def _sglang(
     # The steps that go uncounted are more often the full ones.
     errors = errors[0] + _INFERRED * runs / (runs + counted), errors[1]
     decoding = runs * late + steps * scheduler.mixed
-    spent_ms = max(spent_ms - decoding * step_ms, spent_ms / 4)
+    gap_ms = _gap_ms(metrics, accepted)
+    clean_ms = min(step_ms, gap_ms * (1 - spent_ms / clock_ms)) if gap_ms and runs > requests / 4 else step_ms
+    spent_ms = max(spent_ms - decoding * clean_ms, spent_ms / 4)
     if lanes > 1:
         # While one rank prefills, the others wait or decode in step with it.
         together = clock_ms * (1 - (1 - spent_ms / clock_ms) ** lanes)
         steps, spent_ms, errors = steps * together / spent_ms, together, (_INFERRED, 2 * _INFERRED)
     # Under random arrivals a small batch sometimes empties, and then the clock's bound is loose.
     idles = decode.batch < _ALWAYS_BUSY and decode.batch_deviation**2 > max(decode.batch - 1, 0.02) / 2
-    if (gap_ms := _gap_ms(metrics, accepted)) and (late or lanes > 1):
+    if gap_ms and (late or lanes > 1):
         if decode.batch >= _ALWAYS_BUSY and spent_ms / steps < step_ms:  # a short prefill lowers the mean
             step_ms = min(most_ms, max(step_ms, gap_ms * (1 - spent_ms / clock_ms)))
         step_ms = min(step_ms, gap_ms)
         if idles or lanes > 1:
             share, made = spent_ms / clock_ms, max(decode.steps * decode.batch / replicas / requests, 1)
-            # An answer also waits for the prompts that came during its own.
-            behind_ms = min(share / (1 - share) * spent_ms / steps / made, gap_ms / 3)
-            step_ms = min(step_ms, (gap_ms - behind_ms) * (1 - share))
+            step_ms = min(step_ms, _unstalled_ms(gap_ms, share, spent_ms / steps, made))
             errors = max(errors[0], 2 * _INFERRED * share), errors[1]
     crowding = (decode.per_request_ns or 0) * decode.batch_deviation**2 / decode.batch / decode.step_ns
     return _Reading(decode.batch * lanes, step_ms, 1 + crowding, steps, spent_ms, errors, accepted)
@@ -149,7 +155,7 @@ def _vllm(
     for _ in range(40):  # for the cost of a prompt at which a request's own time comes out
         cost_ms = (low + high) / 2
         share = rate * cost_ms
-        step_ms = gap_ms * (1 - share)
+        step_ms = _unstalled_ms(gap_ms, share, cost_ms, max(gaps.count / outputs.count, 1))
         # Prompts that arrive during one step share the next.
         met_ms = busy * gap_ms + cost_ms * share / (1 - share**2)  # the step that an arrival meets
         together = min(1 + rate * met_ms * math.exp(_BUNCHING_DOUBT * doubts[2]), room)

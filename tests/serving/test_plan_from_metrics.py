@@ -37,7 +37,11 @@ def test_the_true_stall_and_step_times_are_found(service, engine, overlap, tmp_p
     near = 0.05 if (engine, overlap) == ("sglang", False) else 0.3
     step_ms = 1000 * (service.step + service.per_request * today.batch)
     assert today.decode_ms == pytest.approx(step_ms, rel=near)
-    assert prefill_ms == pytest.approx(1000 * (service.step + service.per_token * service.prompt), rel=near)
+    own_s = service.per_token * service.prompt
+    if engine == "sglang":
+        assert prefill_ms == pytest.approx(1000 * (service.step + own_s), rel=near)
+    else:  # its prompts never run alone, so only what they add to a step is measured
+        assert today.prefill_share == pytest.approx(service.rate * own_s, rel=near)
     assert (today.rate, plan.input_tokens) == pytest.approx((service.rate, service.prompt), rel=0.1)
     assert (plan.fit.source, plan.layouts.kv_tokens[0]) == ("metrics", 2_000_000)
 

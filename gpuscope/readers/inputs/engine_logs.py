@@ -29,7 +29,7 @@ _NUMBERS = re.compile(r"'(prompt_tokens|completion_tokens|cached_tokens|request_
 _NUMBERED = ("prompt_tokens", "completion_tokens", "cached_tokens", "request_received_ts")
 # What the server sends itself as it starts. Each gets 8 tokens.
 _WARM_UP = re.compile(r"The capital city of France is|Describe the image\.|\[10, 11, 12(?:, 13)?\]")
-_WARM_UP_TOKENS = 8
+_WARM_UP_TOKENS, _LONGEST_WARM_UP = 8, 32
 
 
 class Logged(NamedTuple):
@@ -130,7 +130,11 @@ def served(requests: Sequence[Logged], cut: int) -> tuple[pd.DataFrame, list[str
     rows = rows[~(again & (rows.id != ""))]
     probes = rows.id.str.contains("HEALTH_CHECK", regex=False).astype(bool)
     # Where prompts were not logged, the warm-up is known by its size and by coming first.
-    small = (rows.output_tokens == _WARM_UP_TOKENS) & (rows.input_tokens <= _WARM_UP_TOKENS)
+    small = (
+        (rows.output_tokens == _WARM_UP_TOKENS)
+        & (rows.input_tokens <= _LONGEST_WARM_UP)
+        & (not rows.warm_up.any())
+    )
     warm_up = (rows.warm_up | (small & (small | probes).cummin() & ~(small | probes).all())) & ~probes
     empty = ((rows.output_tokens == 0) | (rows.input_tokens == 0)) & ~probes
     left_out = {

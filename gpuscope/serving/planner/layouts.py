@@ -119,6 +119,12 @@ class Setup:
         return own if gpus == own.gpus else layout_of(gpus, self.model.data_parallel)
 
     @property
+    def computed_share(self) -> float:
+        """Of a prompt, as its cost was measured. Only an engine's metrics are taken with the cache's hits."""
+        hit = self.load.prefix_hit if self.calibration.source == "metrics" else 0
+        return max(1 - hit, 1 / self.load.input_tokens)
+
+    @property
     def memory_bytes(self) -> float | None:
         return usable_bytes(self.gpu) if self.checkpoint else None
 

@@ -159,7 +159,7 @@ class Tables:
     def fit(self, layout: Layout, batch: float) -> Fit:
         """Of the measured worker, or with nothing measured, of this layout's."""
         known, model, load = self.setup.calibration, self.setup.model, self.trial.load
-        prefiller = model
+        prefiller, prompt = model, round(load.input_tokens * self.setup.computed_share)
         if known.source == "roofline" and not layout.split:
             prefiller, model = (self.setup.sized(layout.parallels[end]) for end in (0, -1))
             batch /= layout.parallel.pp
@@ -172,12 +172,7 @@ class Tables:
             }
             for phase, own, tokens, parts in (
                 ("decode", model, batch, model.decode_ms(batch, load.context)),
-                (
-                    "prefill",
-                    prefiller,
-                    round(load.input_tokens),
-                    prefiller.prefill_ms(round(load.input_tokens)),
-                ),
+                ("prefill", prefiller, prompt, prefiller.prefill_ms(prompt)),
             )
         ]
         errors = known.step_error, known.ttft_error, known.tpot_error
@@ -197,7 +192,7 @@ class Tables:
         known, load = self.setup.calibration, self.trial.load
         if known.largest_batch is None:
             return ["everything"]
-        prompt = min(layout.chunk or load.input_tokens, load.input_tokens)
+        prompt = min(layout.chunk or math.inf, load.input_tokens * self.setup.computed_share)
         fewest, most = known.prompts or (np.inf, 0)
         outside = {
             "batch": batch > _SLACK * known.largest_batch or 0 < batch < (known.smallest_batch or 0) / 2,
