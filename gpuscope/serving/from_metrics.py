@@ -9,7 +9,7 @@ from gpuscope.deployment.parallel import Parallel
 from gpuscope.readers.inputs.metrics import DecodeSteps, ServerMetrics
 from gpuscope.serving.calibration import DRAWS, Calibration, loosened, mirrored
 from gpuscope.serving.load import Load
-from gpuscope.serving.observed import DOUBTS, Observed, Scheduler, observe
+from gpuscope.serving.observed import DOUBTS, Observed, Scheduler, observe, sloped
 from gpuscope.serving.steptime import (
     CONTEXT,
     DECODE,
@@ -50,7 +50,7 @@ def fit_metrics(
     seen = [observe(metrics, scheduler, prompt, each[:DOUBTS]) for each in noises]
     shapes = (shape.model, *shape.draws) if shape else [None] * (1 + DRAWS)
     best, *others = (
-        _levelled(known, own, metrics.decode, scheduler, parallel, load, noise[DOUBTS:])
+        _levelled(known, own, sloped(metrics, seen[0]), scheduler, parallel, load, noise[DOUBTS:])
         for known, own, noise in zip(shapes, seen, noises, strict=True)
     )
     batch, tokens = seen[0].batch, seen[0].prompt_tokens / parallel.dp

@@ -7,7 +7,7 @@ import math
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from gpuscope.readers.inputs.metrics import ServerMetrics
+from gpuscope.readers.inputs.metrics import DecodeSteps, ServerMetrics
 from gpuscope.trace import Floats
 
 DOUBTS = 4
@@ -47,6 +47,19 @@ class _Reading(NamedTuple):
     spent_ms: float  # on those
     errors: tuple[float, float]  # of the two times
     accepted: float
+
+
+def sloped(metrics: ServerMetrics, seen: Observed) -> DecodeSteps | None:
+    """The counted steps, if their slope against the batch is known and is decode's own."""
+    decode = metrics.decode
+    if not decode or decode.per_request_ns is None:
+        return None
+    return decode if metrics.engine == "vllm" or _is_clean(decode, seen.decode_ms) else None
+
+
+def _is_clean(decode: DecodeSteps, step_ms: float) -> bool:
+    """Prefill time among them steepens the slope, since the batch is largest just after a prefill."""
+    return abs(decode.step_ns / 1e6 / step_ms - 1) < _INFERRED
 
 
 def computed_tokens(metrics: ServerMetrics) -> float:
@@ -133,7 +146,8 @@ def _sglang(
             share, made = spent_ms / clock_ms, max(decode.steps * decode.batch / replicas / requests, 1)
             step_ms = min(step_ms, _unstalled_ms(gap_ms, share, spent_ms / steps, made))
             errors = max(errors[0], 2 * _INFERRED * share), errors[1]
-    crowding = (decode.per_request_ns or 0) * decode.batch_deviation**2 / decode.batch / decode.step_ns
+    slope_ns = decode.per_request_ns if _is_clean(decode, step_ms) else None
+    crowding = (slope_ns or 0) * decode.batch_deviation**2 / decode.batch / decode.step_ns
     return _Reading(decode.batch * lanes, step_ms, 1 + crowding, steps, spent_ms, errors, accepted)
 
 

@@ -14,7 +14,7 @@ from gpuscope.serving.calibration import Calibration
 from gpuscope.serving.expected import System, uncalibrated
 from gpuscope.serving.from_metrics import fit_metrics
 from gpuscope.serving.load import SPREAD, Load
-from gpuscope.serving.observed import Observed, Scheduler, computed_tokens
+from gpuscope.serving.observed import Observed, Scheduler, computed_tokens, sloped
 from gpuscope.serving.planner.evidence import Evidence
 from gpuscope.serving.planner.pinned import default_budget
 from gpuscope.trace import Floats
@@ -77,10 +77,10 @@ def from_metrics(
     shape, shaped_by = _shape(deployment, metrics.engine, parallel, load, trace)
     calibration, seen = fit_metrics(metrics, scheduler, parallel, load, shape)
     notes = [*metrics.notes, _named(metrics, shaped_by, bool(trace))]
-    if not (metrics.decode and metrics.decode.per_request_ns is not None):
+    if not sloped(metrics, seen[0]):
         notes.append(
             f"The metrics do not show how a step grows past {seen[0].batch:.0f} requests, so that is "
-            f"{shaped_by or 'assumed'}. Watch the server while its load rises or falls."
+            f"{shaped_by or 'assumed'}. Benchmarks at several concurrencies would."
         )
     if parallel.dp > 1:
         notes.append("Data-parallel ranks step together, so how often their prompts coincide is estimated.")
