@@ -147,7 +147,9 @@ def _sglang(
             step_ms = min(step_ms, _unstalled_ms(gap_ms, share, spent_ms / steps, made))
             errors = max(errors[0], 2 * _INFERRED * share), errors[1]
     slope_ns = decode.per_request_ns if _is_clean(decode, step_ms) else None
-    crowding = (slope_ns or 0) * decode.batch_deviation**2 / decode.batch / decode.step_ns
+    # With no slope, the power of the batch with which a step grows may be anything up to 1.
+    power = min(max(doubts[3] / 2, 0), 1) if slope_ns is None else slope_ns * decode.batch / decode.step_ns
+    crowding = power * (decode.batch_deviation / decode.batch) ** 2
     return _Reading(decode.batch * lanes, step_ms, 1 + crowding, steps, spent_ms, errors, accepted)
 
 
