@@ -150,6 +150,8 @@ def _sglang(
     # With no slope, the power of the batch with which a step grows may be anything up to 1.
     power = min(max(doubts[3] / 2, 0), 1) if slope_ns is None else slope_ns * decode.batch / decode.step_ns
     crowding = power * (decode.batch_deviation / decode.batch) ** 2
+    if gap_ms and slope_ns is None:  # but a batch varies under random arrivals, which prefill does stall
+        crowding = min(crowding, max(gap_ms * (1 - spent_ms / clock_ms) / step_ms - 1, 0))
     return _Reading(decode.batch * lanes, step_ms, 1 + crowding, steps, spent_ms, errors, accepted)
 
 
