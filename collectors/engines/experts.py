@@ -7,6 +7,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 
+import numpy as np
 from prometheus_client.parser import text_string_to_metric_families
 
 from gpuscope.collectors.engines.endpoints import Server, Unanswered
@@ -31,7 +32,7 @@ class ExpertRecorder:
         self._server, self._engine, self._top_k, self._timeout = server, engine, top_k, timeout
         own = Path(os.environ.get(_FOLDER) or "/tmp") if server.is_local or _FOLDER in os.environ else None
         self._folders = [folder.resolve() for folder in (server_dir, own) if folder]
-        self._dump: Path | None = None
+        self._written: set[Path] = set()
         self._routed: Routed | None = None
 
     @contextmanager
@@ -49,9 +50,14 @@ class ExpertRecorder:
                     self._finish(calls)
 
     def place(self, traces: Sequence[Path]) -> None:
-        if self._dump and self._top_k:
+        if self._written and self._top_k:
             with _at_the_cost_of_routing():
-                self._routed = routed_steps(read_counts(self._dump), traces, self._engine, self._top_k)
+                # Each rank that holds the first experts writes the same sums.
+                dumps = map(read_counts, self._written)
+                counts = next(dumps)
+                if not all(np.array_equal(counts, other) for other in dumps):
+                    raise ValueError("another server dumped its counts into the same folder meanwhile")
+                self._routed = routed_steps(counts, traces, self._engine, self._top_k)
 
     def save(self, folder: Path) -> None:
         if self._routed:
@@ -89,14 +95,10 @@ class ExpertRecorder:
         self._post(_STOP)
         old = self._dumps()
         self._post(_DUMP)
-        new = self._dumps() - old
-        if len(new) != 1:
+        self._written = self._dumps() - old
+        if not self._written:
             places = " or ".join(map(str, self._folders))
-            found = "several dumps" if new else "no dump"
-            raise ValueError(
-                f"{found} appeared in {places}. Set {_FOLDER} to the server's, as seen from here"
-            )
-        (self._dump,) = new
+            raise ValueError(f"no dump appeared in {places}. Set {_FOLDER} to the server's, as seen here")
 
     def _dumps(self) -> set[Path]:
         return {file for folder in self._folders for file in folder.glob(_DUMPS)}

@@ -209,7 +209,8 @@ class Counting(Sglang):
             # The first layer is dense. A pass of 3 tokens ran before the profiler, and one of 5 after it.
             passes = [[3, 3, 0, 0], [9, 5, 4, 0], [0, 2, 1, 1], [2, 0, 2, 0], [5, 5, 0, 0]]
             counts[:5, 1] = 2 * torch.tensor(passes)
-            torch.save({"rank": 0, "logical_count": counts}, self.dumps / "expert_distribution_recorder_1.pt")
+            for rank in (0, 1):
+                torch.save({"logical_count": counts}, self.dumps / f"expert_distribution_recorder_{rank}.pt")
         return (200, "") if path.endswith("_record") else super().answer(path, body)
 
 
