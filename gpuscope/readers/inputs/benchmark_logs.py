@@ -77,7 +77,7 @@ def _requests(run: dict[str, Any]) -> pd.DataFrame:
         return values
 
     def tokens(name: str, default: int | None = None) -> list[int]:
-        values = [default if each is None else each for each in column(name, default)]
+        values: list[Any] = [default if each is None else each for each in column(name, default)]
         if not all(map(is_count, values)):
             raise ValueError(f"its {name} has a value that is not a count of tokens")
         return list(map(int, values))
