@@ -43,7 +43,9 @@ class _AfterImport:
     def _record(self, module: Any) -> None:
         try:
             if module.__name__ != "torch":
-                return self._attendant.hook(module) if self._attendant else None
+                if self._attendant:
+                    self._attendant.hook(module)
+                return
             if util.find_spec("gpuscope") is None:
                 for name, folder in self._order["packages"].items():
                     _load(name, util.spec_from_file_location(name, f"{folder}/__init__.py"))

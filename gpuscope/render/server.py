@@ -67,7 +67,9 @@ def _rows(server: ServerMetrics) -> dict[str, list[str]]:
         "after profiling": _decode(server.decode_after),
         "prefill": [
             *told(server.prefill_token_ns, lambda ns: f"{duration(ns)} a computed token"),
-            *told(server.prefill_ns and server.prefill_ns.mean, lambda ns: f"{duration(ns)} a request"),
+            *told(
+                server.prefill_ns.mean if server.prefill_ns else None, lambda ns: f"{duration(ns)} a request"
+            ),
         ],
         "queue": _spread(server.queue_ns, duration),
         "TTFT": _spread(server.ttft_ns, duration),

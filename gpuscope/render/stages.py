@@ -38,7 +38,7 @@ def between_passes(analysis: "Analysis") -> Iterator[RenderableType]:
 def stages(analysis: "Analysis", phase: str) -> Iterator[RenderableType]:
     if not len(found := analysis.stages) or (own := found[found["phase"] == phase])["in_pass"].isna().all():
         return
-    columns = {}
+    columns: dict[str, str] = {}
     if not analysis.recording.on_cpu:
         columns |= {"hidden_ns": "hidden", "waiting_ns": "waiting"}
     columns |= {"critical_ns": "on path", "unprofiled_critical_ns": "unprofiled"}

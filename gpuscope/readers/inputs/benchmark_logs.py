@@ -80,7 +80,7 @@ def _requests(run: dict[str, Any]) -> pd.DataFrame:
         values: list[Any] = [default if each is None else each for each in column(name, default)]
         if not all(map(is_count, values)):
             raise ValueError(f"its {name} has a value that is not a count of tokens")
-        return list(map(int, values))
+        return [int(each) for each in values]
 
     def seconds(name: str, default: float) -> list[float]:
         values = column(name, default)

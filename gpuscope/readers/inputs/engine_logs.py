@@ -135,7 +135,9 @@ def served(requests: Sequence[Logged], cut: int) -> tuple[pd.DataFrame, list[str
         & (rows.input_tokens <= _LONGEST_WARM_UP)
         & (not rows.warm_up.any())
     )
-    warm_up = (rows.warm_up | (small & (small | probes).cummin() & (not (small | probes).all()))) & ~probes
+    warm_up = (
+        rows.warm_up | (small & (small | probes).cummin() & bool(not (small | probes).all()))
+    ) & ~probes
     empty = ((rows.output_tokens == 0) | (rows.input_tokens == 0)) & ~probes
     left_out = {
         "health check": probes.sum(),
