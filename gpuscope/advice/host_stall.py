@@ -5,7 +5,7 @@ from collections.abc import Iterator
 import numpy as np
 
 from gpuscope.advice.diagnosis import Diagnosis, Proposal
-from gpuscope.analysis.arrays import at, marked, median, next_where
+from gpuscope.analysis.arrays import at, marked, median, next_where, run_starts
 from gpuscope.analysis.host import time_in
 from gpuscope.analysis.stages import IN_PASS, NAMES, time_by_stage
 from gpuscope.analysis.warm_up import SHORTEST_STALL_NS, first_uses
@@ -72,11 +72,15 @@ def propose(diagnosis: Diagnosis) -> Iterator[Proposal]:
                 break
         if len(diagnosis.stages):
             evidence.append(_by_stage(time_by_stage(diagnosis.stages, pieces)))
-        edit = shorten_gaps(stalls)
+        # The time before a pass's first call is the engine's.
+        own = (timeline.in_model & ~run_starts(timeline.in_model, calls.step))[rows]
+        inside = bool(len(diagnosis.stages) and 2 * ns[rows[own]].sum() > ns[rows].sum())
+        if inside:
+            evidence.append("Most of it is the model's own work between two ops, and cannot leave the step.")
         yield Proposal(
             "host_stall",
-            "Take long host work off the step",
-            edit,
+            "Shorten the model's own host work" if inside else "Take long host work off the step",
+            shorten_gaps(stalls, inside),
             evidence,
             diagnosis.fix("host_stall"),
             delayed(rows),

@@ -94,6 +94,8 @@ SLOW_GPU_MENDED = Assumption(0.5, 1, 1)
 PINNED_COPY_LEFT = Assumption(1, 0.5, 0.25)
 # Work that leaves the launching thread must still be handed over, and may contend for the GIL.
 HOST_STALL_LEFT = Assumption(0.6, 0.1, 0)
+# Inside a model, the next op needs that work, and nothing shows that it can be shortened.
+MODEL_STALL_LEFT = Assumption(1, 0.1, 0)
 # Workers have each batch ready in time, unless there are too few cores for them.
 DATA_LOADING_LEFT = Assumption(0.5, 0, 0)
 

@@ -75,3 +75,14 @@ def test_a_scheduler_is_hidden_only_while_the_gpu_sets_the_pace(overlapped, hidd
     parts = result.stages[["hidden_ns", "waiting_ns", "critical_ns"]].sum(axis=1)
     assert parts.tolist() == pytest.approx(result.stages["time_ns"].tolist(), abs=2)
     assert parts.sum() == pytest.approx(result.phases["step_ns"][0], abs=10)
+
+
+@pytest.mark.parametrize(("second", "inside"), [(2500, True), (300, False)])
+def test_a_stall_between_the_models_ops_is_not_said_to_leave_the_step(second, inside):
+    s = Sketch(gpu=False)
+    for at in range(0, 18000, 3000):
+        s.mark(SGLANG, at, at + second + 300)
+        for start in (at + 30 * place + first for first in (10, second) for place in range(9)):
+            s.span("cpu_op", "aten::linear", start, start + 28)
+    (found,) = (each for each in analyze(s, window="steps").recommendations if each.kind == "host_stall")
+    assert ("off the step" not in found.title, found.low <= 1) == (inside, inside)

@@ -112,8 +112,12 @@ def scale_ranges(job: TracedJob, ranges: Lane, factors: assumptions.Assumption, 
     return Edit(apply, assumption)
 
 
-def shorten_gaps(chosen: Mask) -> Edit:
-    def apply(costs: Costs) -> None:
-        costs.host[chosen] *= costs.pick(assumptions.HOST_STALL_LEFT)
+def shorten_gaps(chosen: Mask, in_model: bool) -> Edit:
+    left = assumptions.MODEL_STALL_LEFT if in_model else assumptions.HOST_STALL_LEFT
 
+    def apply(costs: Costs) -> None:
+        costs.host[chosen] *= costs.pick(left)
+
+    if in_model:
+        return Edit(apply, "New code does that work in a tenth of the time; at the low end, it saves none.")
     return Edit(apply, "Nine tenths of that work can leave the thread that launches.")
