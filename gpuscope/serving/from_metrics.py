@@ -27,7 +27,8 @@ from gpuscope.serving.steptime import (
 from gpuscope.trace import Floats
 
 # The share of a decode step that grows with its batch, and its doubt: unknown, and by a known shape.
-_GROWING, _GROWING_DOUBT, _SHAPE_DOUBT = 0.45, 0.22, 0.12
+# An unknown share may lie anywhere from 0 to 1, and such a spread deviates by 0.29.
+_GROWING, _GROWING_DOUBT, _SHAPE_DOUBT = 0.45, 0.29, 0.12
 # How much of that slope lasts past the measured batch, as the experts fill.
 _LASTING, _LASTING_DOUBT = 0.85, 0.15
 # The share of prefill's own time that a shorter step would still take.

@@ -88,9 +88,10 @@ def observe(metrics: ServerMetrics, scheduler: Scheduler, prompt: float, doubts:
 
 def _gap_ms(metrics: ServerMetrics, accepted: float) -> float | None:
     """Between a request's steps. SGLang divides that among the tokens that a step made."""
-    if not metrics.itl_ns:
+    # SGLang sees no gap in the first 50 tokens of an answer that is not streamed, but times the whole.
+    if not (gaps := metrics.itl_ns or metrics.tpot_ns):
         return None
-    return metrics.itl_ns.mean / 1e6 * (accepted if metrics.engine == "sglang" else 1)
+    return gaps.mean / 1e6 * (accepted if metrics.engine == "sglang" else 1)
 
 
 def _unstalled_ms(gap_ms: float, share: float, prefill_ms: float, gaps: float) -> float:

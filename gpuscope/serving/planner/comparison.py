@@ -3,12 +3,13 @@
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 
 import numpy as np
 
 from gpuscope.rules import Rules
 from gpuscope.serving.planner.goodput import Trial, in_parallel
-from gpuscope.serving.planner.layouts import TOGETHER, Setup
+from gpuscope.serving.planner.layouts import TOGETHER, Layout, Setup
 from gpuscope.serving.planner.pricing import Pricing
 from gpuscope.serving.planner.search import Score, rate_in, retuned
 from gpuscope.serving.steptime import PREFILL_TERMS
@@ -31,10 +32,14 @@ class Comparison:
     low: float | None
     high: float | None
     measure: str | None = None  # what would settle it, if it is too close to call
+    # The sizes of the prefill pool that the draws of a plan from metrics favour, where they differ.
+    prefill_workers_low: int | None = None
+    prefill_workers_high: int | None = None
 
     @property
     def decided(self) -> bool:
-        return self.low is None or self.low > _LEAST_LEAD
+        # A split of unknown pools is seldom run at its best, so it needs more than a bare lead.
+        return self.low is None or self.low > (_TIE if self.prefill_workers_high else _LEAST_LEAD)
 
 
 def contenders(scores: Sequence[Score]) -> list[Score]:
@@ -63,12 +68,46 @@ def compared(rules: Rules, pricing: Pricing, gpus: int, scores: Sequence[Score])
         None if math.isinf(each) else each for each in (ratio, min(ratio, *ratios), max(ratio, *ratios))
     )
     found = Comparison(best.layout.name, rivals[0].layout.name, middle, low, high)
-    if found.decided:
+    if pricing.setup.calibration.source == "metrics" and best.layout.kind == "disaggregated":
+        found = _with_pools(rules, pricing, gpus, best, found)
+    if found.decided or found.measure:
         return found
     worst = int(np.argmin(ratios))
     one, other = (max(sort, key=lambda each: each.draws[worst]) for sort in (own, rivals))
     tied = min(ratios) > 1 / _TIE and max(ratio, *ratios) < _TIE
     return replace(found, measure=_measurement(rules, pricing, (one, other), worst, tied))
+
+
+def _with_pools(rules: Rules, pricing: Pricing, gpus: int, best: Score, found: Comparison) -> Comparison:
+    """A decode pool runs far larger batches than the watched server did, and its size turns on their cost."""
+    setup, trial = pricing.setup, pricing.trial
+    shape, sizes = replace(best.layout, workers=1, prefill_workers=1), {best.layout.prefill_workers}
+    for index, draw in enumerate(setup.draws):
+        own = Pricing(draw, trial.drawn(index), pricing.space)
+        own.shortlist([shape], partial(_rough_cost, own, gpus))
+        prefillers, _, rates = own.filled(shape, gpus, True)
+        if rates.max() > _TIE * rates[prefillers == best.layout.prefill_workers].max(initial=0):
+            sizes.add(int(prefillers[rates.argmax()]))
+    if len(sizes) == 1:
+        return found
+    batch = max(round(trial.run(best.layout.fleet(setup), best.rate).batch), 2)
+    run = _command(rules, pricing, "benchmark_clients", clients=batch, requests=10 * batch)
+    measure = f"Benchmark one worker with 1 client and with {batch:,}, and plan with --benchmarks: {run}"
+    return replace(found, measure=measure, prefill_workers_low=min(sizes), prefill_workers_high=max(sizes))
+
+
+def _rough_cost(pricing: Pricing, gpus: int, shape: Layout) -> float:
+    return -float(pricing.filled(shape, gpus, False)[2].max())
+
+
+def _command(rules: Rules, pricing: Pricing, key: str, **values: float) -> str:
+    load = pricing.trial.load
+    lengths = {"input_tokens": round(load.input_tokens), "output_tokens": round(load.output_tokens)}
+    facts = {
+        "engine": "sglang" if pricing.setup.engine == "sglang" else "vllm"
+    }  # its client suits any server
+    fix = rules.own_fix(key, facts, **lengths | values)
+    return fix.text if fix else ""
 
 
 def _with_rival_retuned(
@@ -95,14 +134,8 @@ def _measurement(rules: Rules, pricing: Pricing, pair: tuple[Score, Score], wors
     setup, trial = pricing.setup, pricing.trial
     load, measured, source = trial.load, setup.model.parallel, setup.calibration.source
 
-    def command(key: str, **values: float) -> str:
-        lengths = {"input_tokens": round(load.input_tokens), "output_tokens": round(load.output_tokens)}
-        facts = {"engine": "sglang" if setup.engine == "sglang" else "vllm"}  # its client suits any server
-        fix = rules.own_fix(key, facts, **lengths | values)
-        return fix.text if fix else ""
-
     def clients(number: int, **lengths: int) -> str:
-        return command("benchmark_clients", clients=number, requests=10 * number, **lengths)
+        return _command(rules, pricing, "benchmark_clients", clients=number, requests=10 * number, **lengths)
 
     def busy(score: Score) -> int:
         batch = trial.run(score.layout.fleet(setup), score.rate).batch if score.rate else 1
@@ -110,7 +143,7 @@ def _measurement(rules: Rules, pricing: Pricing, pair: tuple[Score, Score], wors
 
     if tied and source != "roofline":
         rate = float(f"{pair[0].rate:.3g}")
-        both = command("benchmark_rate", rate=rate, requests=max(round(120 * rate), 200))
+        both = _command(rules, pricing, "benchmark_rate", rate=rate, requests=max(round(120 * rate), 200))
         return f"Either will do, and colocated is simpler to run. Only a run of both would tell: {both}"
     doubt = "layout" if source == "roofline" else _largest_doubt(setup, trial, pair, worst)
     if doubt == "cache":

@@ -104,7 +104,14 @@ def as_it_is(watched: Watched, today: Today, answer: Answer) -> Answer:
             scores=kept,
             comparison=None,
         )
+    if answer.verdict == "disaggregate" and _in_step(today):
+        doubt = "That is for random arrivals: today's prompts seldom stall a request."
+        return replace(answer, summary=f"{answer.summary} {doubt}")
     return answer
+
+
+def _in_step(today: Today) -> bool:
+    return today.prefill_share > max(_NEGLIGIBLE, 2 * today.stall_high)
 
 
 def misfit(today: Today) -> float | None:
@@ -121,5 +128,5 @@ def doubts(today: Today) -> Iterator[str]:
             f"Simulated, this server's TPOT is {today.simulated_tpot_ms:,.1f} ms, and {today.tpot_ms:,.1f} "
             "was measured. Its load may have changed while it was watched, so trust the plan less."
         )
-    if today.prefill_share > max(_NEGLIGIBLE, 2 * today.stall_high):
+    if _in_step(today):
         yield "Its prompts seldom met a decoding request, as with clients in step. The plan's random ones do."

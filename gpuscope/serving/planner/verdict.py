@@ -28,18 +28,24 @@ def verdict(scores: Sequence[Score], comparison: Comparison | None) -> tuple[str
     if comparison is None:
         return "not_compared", f"The best of those tried: {best.layout.name}."
     ratio, low, high = comparison.ratio, comparison.low, comparison.high
+    fewest, most = comparison.prefill_workers_low, comparison.prefill_workers_high
+    name = "the best split" if most else comparison.best
+    pools = f" The metrics do not settle its pools: {fewest} to {most} workers may prefill." * bool(most)
     if ratio is None:
-        against = f"{comparison.best} meets the limits, and {comparison.rival} does not"
+        against = f"{name} meets the limits, and {comparison.rival} does not"
     else:
         doubt = f"{low:.2f} to {high:.2f}" if high else f"at least {low:.2f}"
-        against = f"{comparison.best} gives {ratio:.2f}x ({doubt}) the goodput of {comparison.rival}"
+        against = f"{name} gives {ratio:.2f}x ({doubt}) the goodput of {comparison.rival}"
     if not comparison.decided:
-        return "too_close", f"Too close to call: {against}{' by the middle estimates' * (ratio is None)}."
+        return (
+            "too_close",
+            f"Too close to call: {against}{' by the middle estimates' * (ratio is None)}.{pools}",
+        )
     if best.layout.kind in TOGETHER:
         return "stay_colocated", f"Stay colocated: {against}."
     if best.layout.kind == "shared":
         return "share_gpus", f"Run prefill beside decode on each GPU: {against}."
-    return "disaggregate", f"Disaggregate: {against}."
+    return "disaggregate", f"Disaggregate: {against}.{pools}"
 
 
 def assumptions(setup: Setup, space: Space, layouts: Sequence[Layout]) -> Iterator[str]:
