@@ -19,7 +19,7 @@ class ServerCheck:
     estimated_ns: int
     before_ns: int | None
     after_ns: int | None
-    agrees: bool | None  # None where the two times give different answers
+    agrees: bool | None  # None where the two times, or the ends of their ranges, give different answers
 
 
 def check_against(server: ServerMetrics | None, phases: pd.DataFrame) -> ServerCheck | None:
@@ -33,12 +33,16 @@ def check_against(server: ServerMetrics | None, phases: pd.DataFrame) -> ServerC
     if pd.isna(requests):
         return None
     before, after = (round(ns) if fit and (ns := fit.at(requests)) else None for fit in fits)
-    if not (times := [ns for ns in (before, after) if ns]):
+    if not (times := [(ns, fit) for ns, fit in zip((before, after), fits, strict=True) if ns and fit]):
         return None
     estimate = row["unprofiled_ns"]
     low = min(row["unprofiled_low_ns"], estimate / (1 + _ALLOWED))
     high = max(row["unprofiled_high_ns"], estimate * (1 + _ALLOWED))
-    sides = {(ns > high) - (ns < low) for ns in times}
+    sides = {(ns > high) - (ns < low) for ns, _ in times}
+    if sides != {0}:  # an inferred time disagrees only if all of its range does
+        ends = [(ns, fit.step_ns, end) for ns, fit in times for end in (fit.step_low_ns, fit.step_high_ns)]
+        scaled = [ns * end / mean for ns, mean, end in ends if end is not None]
+        sides |= {(ns > high) - (ns < low) for ns in scaled}
     return ServerCheck(int(requests), int(estimate), before, after, sides == {0} if len(sides) == 1 else None)
 
 

@@ -12,7 +12,7 @@ from gpuscope.units import count, duration, percent
 if TYPE_CHECKING:
     from gpuscope.results.analysis import Analysis
 
-_AGREEMENT = {True: "which agrees", False: "which disagrees", None: "which is too unsteady for a check"}
+_AGREEMENT = {True: "which agrees", False: "which disagrees", None: "which is too unsure for a check"}
 
 
 def engine_step(analysis: "Analysis") -> Iterator[RenderableType]:

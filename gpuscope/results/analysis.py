@@ -45,6 +45,7 @@ from gpuscope.results.data import analysis_data
 from gpuscope.results.loading import Paths, recorded
 from gpuscope.results.recording import Recording, health_frame, job_of, metrics_of, predictor_for
 from gpuscope.results.serving import Serving, serving_of
+from gpuscope.serving.overlap import untangled
 from gpuscope.trace import MISSING
 
 
@@ -99,10 +100,10 @@ class Analysis:
         """As under that key in the JSON."""
         return described(job_of(self.recording).deployment)
 
-    @property
+    @cached_property
     def server(self) -> ServerMetrics | None:
         """What the engine's own metrics say."""
-        return metrics_of(self.recording)
+        return _server(self.recording)
 
     @cached_property
     def server_check(self) -> ServerCheck | None:
@@ -173,6 +174,11 @@ def proposals_of(analysis: Analysis) -> tuple[Proposal, ...]:
     return workings.proposals if workings else ()
 
 
+def _server(recording: Recording) -> ServerMetrics | None:
+    metrics = metrics_of(recording)
+    return metrics and untangled(metrics, job_of(recording).deployment)
+
+
 def analyze(source: Paths | Recording, *, window: str = "steps") -> Analysis:
     """Find where the time goes and what to change. `window` is "steps", or "all" for first op to last."""
     recording = recorded(source)
@@ -209,7 +215,7 @@ def analyze(source: Paths | Recording, *, window: str = "steps") -> Analysis:
         *verdict_findings(by_phase or {"unknown": total}),
         *(telemetry.findings if telemetry else ()),
         *unexplained_findings(diagnosis.share(Cause.UNEXPLAINED)),
-        *server_findings(check_against(metrics_of(recording), phases)),
+        *server_findings(check_against(_server(recording), phases)),
     ]
     findings = [*job.findings(), *((None, finding) for finding in doubts)]
     return Analysis(

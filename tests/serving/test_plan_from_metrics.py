@@ -2,9 +2,11 @@
 
 import json
 
+import pandas as pd
 import pytest
 
 import gpuscope
+from gpuscope.analysis.server_check import check_against
 from gpuscope.errors import InputError
 from tests.simulator.requests import Service, goodput, recorded
 
@@ -52,7 +54,7 @@ def test_the_true_stall_and_step_times_are_found(service, engine, overlap, tmp_p
     ids=["split", "stay"],
 )
 def test_the_verdict_is_the_true_one(service, prefillers, verdict, tmp_path):
-    run(tmp_path, service, overlap=True)
+    run(tmp_path, service, overlap=verdict != "disaggregate")
     plan = gpuscope.plan(tmp_path)
     assert (plan.verdict, plan.gpus, plan.today.gpus) == (verdict, 8, 1)
     assert "Prefill stalls decode for" in "".join(repr(plan).splitlines()[:4])
@@ -60,8 +62,37 @@ def test_the_verdict_is_the_true_one(service, prefillers, verdict, tmp_path):
         limits = plan.ttft_limit_ms / 1000, plan.tpot_limit_ms / 1000
         together = max(goodput(service, 8, 0, *limits), goodput(service, 8, 0, *limits, "mixed", 512))
         assert goodput(service, 8, prefillers, *limits) > 1.1 * together
+        assert f"prefill {prefillers} x 1, decode {8 - prefillers} x 1" in plan.summary
     else:
         assert plan.today.stall_high < 0.1
+
+
+def test_no_pools_are_named_where_overlap_hides_how_a_step_grows(tmp_path):
+    run(tmp_path, overlap=True)
+    plan = gpuscope.plan(tmp_path)
+    found = plan.comparison
+    # The test above shows that seven are best, and five do no better than chunks.
+    assert (plan.verdict, found.prefill_workers_low, found.prefill_workers_high) == ("too_close", 5, 7)
+    assert found.best not in plan.summary
+    assert "--benchmarks" in found.measure
+
+
+@pytest.mark.parametrize("service", [LONG_PROMPTS, LONG_ANSWERS], ids=["long prompts", "long answers"])
+def test_analyze_takes_overlap_out_as_plan_does(service, tmp_path):
+    run(tmp_path, service, overlap=True, edit=lambda saved, _: saved.update(after=saved["unprofiled"]))
+    server = gpuscope.analyze(tmp_path).server
+    steps = server.decode
+    true_ns = 1e9 * (service.step + service.per_request * steps.batch)
+    assert steps.step_low_ns <= true_ns <= steps.step_high_ns
+    assert steps.step_ns / 1e6 == pytest.approx(as_it_runs(tmp_path).today.decode_ms, rel=0.001)
+    assert server.decode_after == steps
+    assert server.prefill_token_ns / 1e9 == pytest.approx(
+        service.per_token + service.step / service.prompt, rel=0.2
+    )
+    row = {"phase": "decode", "requests": steps.batch, "tokens": steps.batch}
+    for estimate, disagrees in ((true_ns, False), (true_ns / 2, True)):
+        times = {f"unprofiled{end}_ns": estimate for end in ("", "_low", "_high")}
+        assert (check_against(server, pd.DataFrame([row | times])).agrees is False) == disagrees
 
 
 def test_thin_evidence_gives_a_wider_range(tmp_path):
@@ -87,6 +118,27 @@ def without(*prefixes):
             del totals[name]
 
     return edit
+
+
+def test_short_answers_that_are_not_streamed_still_show_the_stall(tmp_path):
+    def unstreamed(_, totals):
+        totals.update({f"tpot.{part}": totals.pop(f"itl.{part}") for part in ("sum", "count")})
+
+    stall = run(tmp_path, overlap=True, edit=unstreamed)
+    today = as_it_runs(tmp_path).today
+    assert today.stall_low <= stall <= today.stall_high
+    assert today.decode_ms == pytest.approx(10 + 0.1 * today.batch, rel=0.3)
+    assert today.stall_share == pytest.approx(1 - today.decode_ms / today.tpot_ms, abs=0.01)
+
+
+def test_a_split_for_clients_in_step_says_that_it_is_for_other_arrivals(tmp_path):
+    def unstalled(_, totals):
+        totals["itl.sum"] = totals["itl.count"] * totals["decode.b_us"] / totals["decode.b"] / 1e6
+
+    run(tmp_path, edit=unstalled)
+    plan = gpuscope.plan(tmp_path)
+    assert (plan.verdict, round(plan.today.stall_share, 1)) == ("disaggregate", 0)
+    assert "for random arrivals" in plan.summary
 
 
 REFUSED = {

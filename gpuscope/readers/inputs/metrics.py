@@ -46,6 +46,9 @@ class DecodeSteps:
     step_ns: float  # the mean
     per_request_ns: float | None  # the slope against the batch; None where the batch hardly varied
     tokens_per_request: float  # in a step: above 1 with speculative decoding
+    # The mean's range, where prefill's time had to be taken out of it.
+    step_low_ns: float | None = None
+    step_high_ns: float | None = None
 
     def at(self, batch: float) -> float | None:
         """A step's time at this batch. None outside the batches that were seen."""
@@ -86,6 +89,12 @@ class ServerMetrics:
     queue_ns: Histogram | None = None
     decode_after: DecodeSteps | None = None  # once the profiler had stopped; all else is from before it
     notes: tuple[str, ...] = ()
+    _after: "ServerMetrics | None" = field(default=None, compare=False, repr=False)
+
+    @property
+    def after(self) -> "ServerMetrics | None":
+        """The whole stretch that `decode_after` is from. Its requests waited for the profiler."""
+        return self._after
 
 
 def summarise(engine: str, role: str | None, stretch: Stretch, after: Stretch | None = None) -> ServerMetrics:
@@ -127,6 +136,7 @@ def summarise(engine: str, role: str | None, stretch: Stretch, after: Stretch | 
         queue_ns=times["queue"],
         decode_after=_decode(after.totals) if after else None,
         notes=tuple(_notes(engine, stretch)),
+        _after=summarise(engine, role, after) if after else None,
     )
 
 

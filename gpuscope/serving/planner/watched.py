@@ -73,7 +73,7 @@ def from_metrics(
     kv_tokens = metrics.kv_capacity_tokens and metrics.kv_capacity_tokens // workers
     load = _requests(metrics, kv_tokens) or given
     assert load and metrics.seconds
-    scheduler, most = _scheduler(metrics, deployment, parallel, workers)
+    scheduler, most = scheduler_of(metrics, deployment, parallel, workers)
     shape, shaped_by = _shape(deployment, metrics.engine, parallel, load, trace)
     calibration, seen = fit_metrics(metrics, scheduler, parallel, load, shape)
     notes = [*metrics.notes, _named(metrics, shaped_by, bool(trace))]
@@ -131,7 +131,7 @@ def _workers(
     return parallel, workers
 
 
-def _scheduler(
+def scheduler_of(
     metrics: ServerMetrics, deployment: Deployment, parallel: Parallel, workers: int
 ) -> tuple[Scheduler, int | None]:
     """And a lane's cap on requests."""
