@@ -4,6 +4,8 @@ import http.client
 import ipaddress
 import json
 import os
+from contextlib import suppress
+from pathlib import Path
 from typing import Any
 from urllib.parse import urlsplit
 
@@ -12,6 +14,7 @@ from gpuscope.errors import InputError
 _ASK_S = 15
 _KEY, _ADMIN_KEY = "GPUSCOPE_API_KEY", "GPUSCOPE_ADMIN_KEY"
 _LARGEST_REPLY = 16 * 2**20
+_SOCKET_TABLES, _LISTENING = ("/proc/net/tcp", "/proc/net/tcp6"), "0A"
 
 
 class Unanswered(InputError):
@@ -45,6 +48,15 @@ class Server:
         except ValueError:
             return self._host == "localhost"
         return address.is_loopback or address.is_unspecified
+
+    def local_user(self) -> int | None:
+        """Who listens on its port here, if Linux shows just one user."""
+        port, users = self._port or (443 if self._secure else 80), set()
+        for table in _SOCKET_TABLES:
+            with suppress(OSError):
+                rows = map(str.split, Path(table).read_text().splitlines()[1:])
+                users |= {row[7] for row in rows if row[1].endswith(f":{port:04X}") and row[3] == _LISTENING}
+        return int(users.pop()) if len(users) == 1 else None
 
     def ask(self, method: str, path: str, body: object = None, timeout: float = _ASK_S) -> tuple[int, str]:
         # An SGLang with an admin key takes only that for its recorders.

@@ -72,6 +72,9 @@ class ExpertRecorder:
             raise ValueError("it takes --expert-distribution-recorder-mode stat")
         if self._engine.ranks != settings.get("tp_size"):
             raise ValueError("the counts of pipeline stages and of whole replicas cannot be read")
+        if told.get("enable_dp_attention_local_control_broadcast"):
+            # A dump is a collective of all ranks, and each group would begin it before a different batch.
+            raise ValueError("a dump can hang a server with --enable-dp-attention-local-control-broadcast")
         if not self._top_k:
             raise ValueError("it takes the config of a model with experts")
         calls = self._calls()

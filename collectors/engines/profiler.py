@@ -1,6 +1,7 @@
 """Starts an engine's profiler, and stops it if it has not stopped by itself."""
 
 import logging
+import stat
 import time
 from collections.abc import Callable, Collection
 from contextlib import suppress
@@ -34,8 +35,11 @@ class Profiler:
     def __init__(self, server: Server, engine: Engine, window: Window, timeout: float) -> None:
         self._server, self._engine, self._window, self._timeout = server, engine, window, timeout
         self.counts_steps = engine.name == "sglang" or "max_iterations" in (engine.profile_fields or ())
+        # SGLang's whole replicas each count their own steps, and an idle one never stops by itself.
+        replicas = engine.settings.get("dp_size", 1) != 1 and not engine.settings.get("enable_dp_attention")
+        self._due = (engine.ranks or 1) if replicas else 1
 
-    def check(self, server_dir: Path | None, asked: Collection[str]) -> None:
+    def check(self, folder: Path, server_dir: Path | None, asked: Collection[str]) -> None:
         """Refuses what cannot work, before anything is started. `asked` has the options that were given."""
         url, engine = self._server.url, self._engine
         if engine.name == "sglang":
@@ -44,6 +48,10 @@ class Profiler:
             if str(variables.get("SGLANG_PROFILE_V2")).lower() in ("1", "true", "yes", "y"):
                 cause = "under SGLANG_PROFILE_V2 a profile that is not by stage ends the server"
                 raise InputError(url, cause, "Restart it without that, or use --metrics-only.")
+            if server_dir is None and _is_closed_to(folder, self._server.local_user()):
+                cause = "the server's user cannot write there, and SGLang would end when it tried"
+                remedy = "Record as that user, or pass its SGLANG_TORCH_PROFILER_DIR (/tmp) as --server-dir."
+                raise InputError(folder, cause, remedy)
             return
         if engine.profile_fields is None:
             raise InputError(url, "this vLLM was started without profiling", _VLLM_RESTART)
@@ -54,8 +62,8 @@ class Profiler:
             raise InputError(url, cause, "Pass its torch_profiler_dir as --server-dir.")
         for option, (field, setting) in _VLLM_OPTIONS.items():
             if option in asked and field not in engine.profile_fields:
-                remedy = f"Leave it out, and set {setting} in the server's --profiler-config."
-                raise InputError(option, f"vLLM {engine.version} would ignore it", remedy)
+                remedy = f"Set {setting} in the server's --profiler-config."
+                _log.warning("gpuscope: vLLM %s ignores %s. %s", engine.version, option, remedy)
 
     def check_free(self) -> None:
         if self._engine.name == "sglang" and self._engine.since(0, 5):
@@ -76,7 +84,7 @@ class Profiler:
             )
             deadline = time.monotonic() + window.seconds
             # A file shows that the engine has stopped by itself, after its steps.
-            while not ended() and time.monotonic() < deadline and not files.new():
+            while not ended() and time.monotonic() < deadline and len(files.new()) < self._due:
                 time.sleep(trace_files.POLL_S)
             _log.info("Waiting for the traces. Writing them can take minutes.")
         finally:
@@ -120,11 +128,11 @@ class Profiler:
         """SGLang logs a traceback if it is stopped twice. vLLM must be told even after its last step."""
         if self._engine.name != "sglang" or not self._window.steps:
             return False
-        if not files.new():
+        if len(files.new()) < self._due:
             # The scheduler answers this, so a trace that it is busy writing is there afterwards.
             with suppress(InputError):
                 self._server.read(self._engine.info_route, self._timeout)
-        return bool(files.new())
+        return len(files.new()) >= self._due
 
     def _stop(self) -> InputError | None:
         url = self._server.url
@@ -139,3 +147,14 @@ class Profiler:
                 return None if status == 200 else InputError(url, f"stopping gave HTTP {status}", remedy)
         _log.warning("gpuscope: %s", remedy)
         return Unanswered(url, cause, "Its log may give the cause.")
+
+
+def _is_closed_to(folder: Path, user: int | None) -> bool:
+    """For certain. The user's groups are unknown, and an access list shows in the group's bits."""
+
+    def denies(path: Path, bits: int) -> bool:
+        about = path.stat()
+        return about.st_uid != user and not about.st_mode & bits
+
+    write, enter = stat.S_IWGRP | stat.S_IWOTH, stat.S_IXGRP | stat.S_IXOTH
+    return bool(user) and (denies(folder, write) or any(denies(each, enter) for each in folder.parents))

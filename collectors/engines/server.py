@@ -58,7 +58,7 @@ def record_server(folder: Path, window: Window, options: ServerOptions) -> int:
     try:
         engine = identify(server)
         profiler = Profiler(server, engine, window, options.timeout)
-        profiler.check(server_dir, options.asked)
+        profiler.check(share.folder, server_dir, options.asked)
         config, watch = find_config(engine, options.config), Watch(server, engine.name)
         experts = ExpertRecorder(server, engine, config.top_k, server_dir, options.timeout)
         with (

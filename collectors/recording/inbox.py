@@ -13,6 +13,7 @@ import tempfile
 import time
 from collections.abc import Callable, Mapping
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 from typing import IO
 
@@ -108,11 +109,13 @@ class Inbox:
 
     def _keep(self, source: Path, rank: int) -> None:
         second = (self._folder / trace_name(rank)).exists() and (source / trace_name(rank)).exists()
-        try:
-            finish_tables(source)
-            add_config(source, wanted=second or not (self._folder / MANIFEST).exists())
-        except (ImportError, OSError, ValueError) as error:
-            _log.warning("gpuscope: rank %d lacks its side tables or the model's config (%s).", rank, error)
+        wanted = second or not (self._folder / MANIFEST).exists()
+        # Each is tried, as the note that `add_config` removes holds the model's path.
+        for finish in (finish_tables, partial(add_config, wanted=wanted)):
+            try:
+                finish(source)
+            except (ImportError, OSError, ValueError) as error:
+                _log.warning("gpuscope: rank %d lacks side tables or the model's config (%s).", rank, error)
         if second:
             source.rename(aside := self._folder / source.name)
             (aside / NOTE).unlink(missing_ok=True)

@@ -29,6 +29,8 @@ def check_rank(trace: Trace, ops: DeviceOps, calls: HostCalls, steps: Steps) -> 
             f"The server had no requests: it ran its idle loop {count(iterations, 'time')}, and no step.",
             "Start the load first, and record while it runs.",
         )
+        if not (len(ops) or len(lost)):
+            return
     if not len(ops):
         seen = f", though it has {count(len(lost), 'launch', 'launches')}" if len(lost) else ""
         yield Finding(

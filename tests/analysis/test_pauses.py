@@ -124,3 +124,4 @@ def test_a_server_that_only_idled_says_so():
     s = Sketch()
     s.mark("scheduler.idle", 0, 1_000)
     assert "idle loop 1 time" in health(s)["no_requests"]
+    assert "no_device_work" not in health(s)

@@ -12,7 +12,8 @@ from engine_stand_ins import SGLANG, VLLM, install
 from packaging.requirements import Requirement
 
 import gpuscope
-from gpuscope.collectors.recording import engine_hooks
+from gpuscope.collectors.recording import engine_hooks, inbox
+from gpuscope.collectors.recording.folder import Share
 
 
 def record(start, program, *options, python=sys.executable, status=0, environment=None):
@@ -142,3 +143,18 @@ def test_a_python_with_only_torch_is_recorded_with_its_side_tables(start, tmp_pa
     assert len(steps_of(tmp_path / "run")) == 3
     rows = pq.read_table(tmp_path / "run" / "rank0.routing.parquet")["tokens"].to_pylist()
     assert {tuple(row) for row in rows} == {(0, 1, 2)}
+
+
+def test_the_models_path_stays_out_of_a_run_whose_tables_cannot_be_written(tmp_path, monkeypatch):
+    def save(folder):
+        (folder / "rank0.pt.trace.json.gz").touch()
+        (folder / ".model.json").write_text('["vllm", {"name": "", "path": "/hush", "longest": 1}, {}]')
+        return {"stepped": True, "full": True, "has_work": True, "rank": 0}
+
+    monkeypatch.setattr(inbox, "finish_tables", lambda folder: (folder / "absent").read_text())
+    box = inbox.Inbox(Share(tmp_path / "run").staging, host=True)
+    box.put(save)
+    box.put(save)
+    box.leave()
+    files = [file for file in (tmp_path / "run").rglob("*") if file.is_file()]
+    assert [file.name for file in files] == ["rank0.pt.trace.json.gz"] * 2

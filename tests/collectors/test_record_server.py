@@ -3,6 +3,7 @@
 import os
 import signal
 import socket
+import sys
 from pathlib import Path
 
 import pytest
@@ -10,6 +11,7 @@ from stand_in_servers import SMALL, Sglang, Vllm
 
 import gpuscope
 from gpuscope.collectors.engines import trace_files
+from gpuscope.collectors.engines.endpoints import Server
 
 SAMPLE = Path(__file__).parents[2] / "traces" / "synthetic-moe-decode"
 
@@ -130,3 +132,34 @@ def test_a_vllm_whose_key_guards_only_its_models_is_recorded_without_one(serve, 
     engine = serve(Vllm, faults={"/v1/models": 401})
     status, errors = drive(engine, "--server-dir", engine.folder)
     assert (status, "config.json is not saved" in errors, len(saved(tmp_path))) == (0, True, 2)
+
+
+class Replicas(Sglang):
+    """The first is busy, and stops by itself. The second is idle, and records until it is told."""
+
+    def answer(self, path, body):
+        if path == "/stop_profile":
+            self.profiling = False
+            (self.folder / self.name(1)).write_bytes(SMALL)
+            return 500, "Internal Server Error"
+        if path == "/start_profile" and "num_steps" in body:
+            (self.folder / self.name(0)).write_bytes(SMALL)
+        return super().answer(path, body)
+
+
+def test_an_idle_replica_is_stopped_after_a_busy_one_has_stopped_itself(serve, drive, tmp_path, monkeypatch):
+    monkeypatch.setattr(trace_files, "_STALLED_S", 0.1)
+    engine = serve(Replicas, busy=False, info={"tp_size": 1, "dp_size": 2})
+    status, errors = drive(engine, "--server-dir", engine.folder)
+    assert (status, engine.profiling, len(saved(tmp_path))) == (0, False, 2), errors
+
+
+def test_a_folder_that_would_end_another_users_sglang_is_refused(serve, drive, tmp_path, monkeypatch):
+    engine = serve(Sglang)
+    if sys.platform == "linux":
+        assert Server(engine.url).local_user() == os.geteuid()
+    monkeypatch.setattr(Server, "local_user", lambda self: os.geteuid() + 1)
+    tmp_path.chmod(0o700)
+    status, errors = drive(engine)
+    assert (status, "cannot write there" in errors, engine.posts) == (2, True, [])
+    assert drive(engine, "--server-dir", engine.folder)[0] == 0

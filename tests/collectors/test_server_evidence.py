@@ -72,8 +72,6 @@ def test_the_load_has_exact_lengths_and_shares_no_prefix(kind, serve, drive, mod
     ("kind", "options", "flags", "cause"),
     [
         (Vllm, {}, [], "torch_profiler_dir as --server-dir"),
-        (Vllm, {"fields": ()}, ["--server-dir", ".", "--steps", 5], "would ignore"),
-        (Vllm, {"fields": ["max_iterations"]}, ["--server-dir", ".", "--stacks"], "would ignore"),
         (Sglang, {}, ["--load", 2, "--input-tokens", 4090], "the server takes 4,096"),
         (Sglang, {}, ["--load", 0], "out of range"),
         (Sglang, {}, ["--load", 513], "out of range"),
@@ -101,8 +99,9 @@ def test_a_server_that_shortens_the_load_is_not_profiled(serve, drive):
 
 def test_what_the_engine_ignored_is_not_stored(serve, drive, tmp_path):
     engine = serve(Vllm, fields=(), traces=[trace("execute_context_0(0)_generation_4(4)")])
-    status, errors = drive(engine, "--server-dir", engine.folder)
+    status, errors = drive(engine, "--server-dir", engine.folder, "--steps", 5)
     assert (status, "without shapes" in errors, engine.body) == (0, True, {})
+    assert ("ignores --steps" in errors, "ignores --stacks" in errors) == (True, False)
     assert settings(tmp_path) == {"seconds": 0.05, "stacks": False}
     assert "plain_marks" in codes(tmp_path)
 
@@ -240,6 +239,7 @@ def test_expert_counts_go_to_their_steps_once(counting, drive, tmp_path):
         {"enable_eplb": True},
         {"expert_balancedness_report_mode": "prometheus"},
         {"enable_metrics": False},
+        {"enable_dp_attention_local_control_broadcast": True},
         {"expert_distribution_recorder_mode": "per_token"},
     ],
 )
