@@ -64,6 +64,7 @@ def report(analysis: "Analysis", detailed: bool = False) -> Iterator[RenderableT
     tag = label(recording.synthetic, recording.on_cpu)
     if analysis.total is None:
         yield text(tag + no_verdict(analysis), "bold")
+        yield from deployed(analysis.deployment)
         yield from doubts(analysis.health, len(recording.ranks), detailed)
         yield from server_metrics(analysis.server)
         return

@@ -220,7 +220,10 @@ def test_token_budgets_give_the_steps_that_were_simulated(config):
     assert flags["vllm"].endswith("--max-num-batched-tokens 576")
     assert "--chunked-prefill-size 1152 " in flags["sglang"]
     small = engine_flags(load_rules(), setup, Layout("chunked", 1, DP2, 32), 2)
-    assert "--max-num-seqs 256 " in small["vllm"] and small["vllm"].endswith("tokens 256")
+    # vLLM refuses a budget under the batch limit, and one of 256 would not give chunks of 32.
+    assert "--max-num-seqs 64 " in small["vllm"] and small["vllm"].endswith("tokens 64")
+    busy = engine_flags(load_rules(), setup, Layout("chunked", 1, DP2, 32), 300)
+    assert "--max-num-seqs 256 " in busy["vllm"] and busy["vllm"].endswith("tokens 256")
     setup = replace(setup, load=Load(29_000, 1000, spread=0))
     for layout in (Layout("colocated", 1, DP2), Layout("disaggregated", 1, DP2, 0, 1, DP2)):
         assert "--max_num_tokens 30256" in engine_flags(load_rules(), setup, layout, 2)["trtllm"]

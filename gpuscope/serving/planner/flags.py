@@ -1,6 +1,7 @@
 """What to type to run a layout. The texts are data, in rules/fixes/layouts.toml."""
 
 import math
+from dataclasses import replace
 
 from gpuscope.deployment.deployment import Deployment, differ
 from gpuscope.deployment.links import MACHINE_GPUS, domain_gpus
@@ -11,6 +12,7 @@ from gpuscope.serving.planner.layouts import Layout, Setup
 
 # SGLang refuses a budget that is not whole KV pages, and this is the usual largest.
 _PAGE = 64
+_PEAK_BATCH = 2  # times the mean
 _TRAY_GPUS = 4  # a machine of an NVL72 rack
 
 
@@ -20,7 +22,11 @@ def engine_flags(
     """For each engine that can run it, with a worker's mean decode `batch`."""
     found, lanes, running = {}, layout.parallel.dp, deployment and deployment.engine.known
     # The engines count a step's decodes against the chunk's budget, which must hold a full batch too.
-    step_tokens = _PAGE * math.ceil(max(layout.chunk + batch / lanes, setup.max_batch) / _PAGE)
+    # A limit far above the batch is lowered, or the budget would undo the chunks.
+    full = min(setup.max_batch, _PEAK_BATCH * batch / lanes)
+    step_tokens = _PAGE * math.ceil(max(layout.chunk + batch / lanes, full) / _PAGE)
+    if layout.kind == "chunked":
+        setup = replace(setup, max_batch=min(setup.max_batch, step_tokens))
     # Without chunks, TensorRT-LLM refuses a prompt that is longer than a step's budget.
     prompt_tokens = max(setup.prefill_tokens, setup.load.longest + setup.max_batch)
     for engine in ENGINES:
