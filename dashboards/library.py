@@ -84,6 +84,7 @@ class Library:
     rules: Sequence[Path] = ()
     cache: bool = True
     successors: dict[str, Run] = field(default_factory=dict)  # for the name of a run that was parted
+    files: dict[str, Path] = field(default_factory=dict)  # what a field may name, such as a config
     _lock: threading.Lock = field(default_factory=threading.Lock)
 
     def add(self, run: Run) -> str:

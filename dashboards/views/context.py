@@ -1,12 +1,15 @@
 """What a view is drawn from: a run, and the URL's parameters. The server keeps nothing about a tab."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
+from typing import Any
 from urllib.parse import urlencode
 
 from gpuscope.analysis.devices import working_devices
 from gpuscope.dashboards.blocks import Content, Element, el
+from gpuscope.dashboards.fields import Field
+from gpuscope.dashboards.forms import keywords
 from gpuscope.dashboards.library import Library, Run
 from gpuscope.dashboards.timeline.inspection import Inspector
 from gpuscope.replay.breakdown import Breakdown
@@ -69,6 +72,9 @@ class Context:
         except ValueError:
             return None
         return value if math.isfinite(value) and low <= value <= high else None
+
+    def keywords(self, fields: Iterable[Field]) -> dict[str, Any]:
+        return keywords(fields, self.query, self.library.files if self.library else {})
 
     def row(self, name: str, size: int) -> int | None:
         value = self.number(name, 0, size - 1)

@@ -1,84 +1,15 @@
 """The dashboard and the report in Chromium. Any console error, or request to another host, fails a test."""
 
-import os
 import re
-import threading
-import warnings
-from urllib.parse import parse_qsl, urlsplit
 
 import pytest
-from dashboard_runs import BROWSER_FLAGS, FORMULA, MARKUP, chromium
-from playwright.sync_api import expect, sync_playwright
+from browser_pages import painted, query, settled, visit
+from dashboard_runs import FORMULA, MARKUP
+from playwright.sync_api import expect
 from sketch import GEMM, queued
 from typer.testing import CliRunner
 
 from gpuscope.cli import app
-from gpuscope.dashboards.server import listen
-from gpuscope.dashboards.views import VIEWS
-
-PATIENCE_MS = 90_000
-expect.set_options(PATIENCE_MS)
-
-
-@pytest.fixture(scope="module")
-def profile():
-    if not chromium():
-        notice = "The dashboard's browser tests need chromium on PATH."
-        if os.environ.get("GPUSCOPE_REQUIRE_BROWSER") == "1":
-            pytest.fail(notice)
-        warnings.warn(f"{notice} They were skipped.", stacklevel=1)
-        pytest.skip(notice)
-    with sync_playwright() as playwright:
-        browser = playwright.chromium.launch(executable_path=chromium(), args=BROWSER_FLAGS)
-        profile = browser.new_context(viewport={"width": 1400, "height": 900})
-        profile.set_default_timeout(PATIENCE_MS)
-        yield profile
-        browser.close()
-
-
-@pytest.fixture(scope="module")
-def url(profile, library):
-    with listen(library, port=0, prefix="/under/here/") as listening:
-        threading.Thread(target=listening.server.serve_forever, daemon=True).start()
-        yield listening.url
-        listening.server.shutdown()
-
-
-@pytest.fixture
-def tab(profile, url):
-    faults, own = [], (url, "data:", "blob:", "file:")
-
-    def opened(address):
-        page = profile.new_page()
-        page.on("console", lambda message: message.type == "error" and faults.append(message.text))
-        page.on("pageerror", lambda error: faults.append(str(error)))
-        page.on("request", lambda request: request.url.startswith(own) or faults.append(request.url))
-        page.goto(address if "://" in address else url + address)
-        return page
-
-    yield opened
-    ran = [page.evaluate("window.ran") for page in profile.pages]
-    for page in profile.pages:
-        page.close()
-    assert faults == [] and not any(ran)
-
-
-def query(page):
-    return dict(parse_qsl(urlsplit(page.evaluate("location.href")).query, keep_blank_values=True))
-
-
-def visit(page, view):
-    page.locator(".tabs").get_by_text(VIEWS[view].title, exact=True).click()
-    expect(page.locator(f"main[data-view={view}]")).to_be_visible()
-    settled(page)
-
-
-def settled(page):
-    expect(page.locator(".waiting, .chart:not(:has(.main-svg)), .scene:not([data-painted])")).to_have_count(0)
-
-
-def painted(page):
-    return [int(time) for time in page.locator(".scene[data-painted]").get_attribute("data-painted").split()]
 
 
 def test_every_view_draws(tab):

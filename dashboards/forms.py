@@ -1,0 +1,85 @@
+"""Fields as controls, and their values in a URL as the keywords of `load`, `whatif` and `plan`."""
+
+import math
+import re
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+from typing import Any, Literal
+
+from gpuscope.dashboards.blocks import Control, Element, el
+from gpuscope.dashboards.fields import FIELDS, Field
+from gpuscope.dashboards.parts import labelled
+from gpuscope.errors import InputError
+
+_LABELS = {field.flag: field.label for field in FIELDS.values()}
+_FLAG = re.compile(r"(?<![\w-])--[a-z][\w-]*")
+
+
+def form(
+    fields: Iterable[Field],
+    query: Mapping[str, str],
+    redraws: Literal["page", "detail"],
+    hints: Mapping[str, str] | None = None,
+) -> Element:
+    """`hints` say what an empty field stands for."""
+
+    def control(field: Field) -> Control | Element:
+        value, hint = query.get(field.name, ""), (hints or {}).get(field.name, field.hint)
+        match field.kind:
+            case "choice":
+                options = {"": hint or "automatic"} | {each: each for each in field.choices}
+                return Control("choice", field.name, value, redraws, options)
+            case "flag":
+                return Control("switch", field.name, value, redraws, {"1": "yes"})
+            case "file" | "files":
+                return el(
+                    ".picker",
+                    el("button.button", value or hint or "Choose a file"),
+                    el("p.note", role="status"),
+                    data_field=field.name,
+                    data_kind=field.kind,
+                )
+        return Control("text", field.name, value, redraws, hint=hint or "automatic")
+
+    return el(".toolbar.narrow", (labelled(field.label, control(field)) for field in fields))
+
+
+def keywords(fields: Iterable[Field], query: Mapping[str, str], files: Mapping[str, Path]) -> dict[str, Any]:
+    """Empty fields are left out. A browser names a file by its key in `files`, and never by a path."""
+    texts = {field: query.get(field.name, "").strip() for field in fields}
+    return {field.name: _value(field, text, files) for field, text in texts.items() if text}
+
+
+def in_fields(words: str) -> str:
+    """Words written for the terminal, with each of gpuscope's flags as its field's label."""
+    return _FLAG.sub(lambda flag: f"“{_LABELS[flag[0]]}”" if flag[0] in _LABELS else flag[0], words)
+
+
+def _value(field: Field, text: str, files: Mapping[str, Path]) -> Any:
+    def number(word: str) -> float:
+        whole = field.kind.startswith("integer")
+        try:
+            if math.isfinite(value := int(word) if whole else float(word)):
+                return value
+        except (ValueError, OverflowError):
+            pass
+        cause = f"it is not a {'whole ' * whole}number"
+        raise InputError(f"{field.flag} {word}", cause, "Correct it, or leave it empty.")
+
+    def file(name: str) -> Path:
+        if name not in files:
+            raise InputError(f"{field.flag} {name}", "this dashboard has no such file", "Choose it again.")
+        return files[name]
+
+    match field.kind:
+        case "integer" | "number":
+            return number(text)
+        case "integers" | "numbers":
+            return tuple(map(number, text.split(",")))
+        case "file":
+            return file(text)
+        case "files":
+            return tuple(map(file, text.split("/")))
+        case "flag":
+            return True
+    return text
