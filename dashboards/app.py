@@ -32,6 +32,7 @@ _POLICY = (
 
 def create_app(library: Library, folder: Path, guard: Guard, prefix: str = "/") -> WSGIApplication:
     """`folder` takes the files that are dropped on the page."""
+    library.folder = folder
     server = flask.Flask(__name__, static_folder=None)
     server.before_request(lambda: guard.check(flask.request))
     app = Dash(

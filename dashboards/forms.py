@@ -35,6 +35,7 @@ def form(
                 return el(
                     ".picker",
                     el("button.button", value or hint or "Choose a file"),
+                    el("button.quiet", "\N{MULTIPLICATION SIGN}", title="Remove") if value else None,
                     el("p.note", role="status"),
                     data_field=field.name,
                     data_kind=field.kind,

@@ -34,7 +34,10 @@ class Run:
     paths: Sequence[Path] = ()
     sample: bool = False
     benchmarks: Sequence[Path] = ()
-    plan_options: Mapping[str, Any] = field(default_factory=dict)  # what was benchmarked
+    options: Mapping[str, Any] = field(
+        default_factory=dict
+    )  # what was deployed, as `load` and `plan` take it
+    plan_options: Mapping[str, Any] = field(default_factory=dict)  # the command line's others, for `plan`
     dropped_in: Path | None = None  # the folder of the copies, which the page does not show
     analysis: Analysis | None = None
     inspector: Inspector | None = None  # None if there is no device work
@@ -85,6 +88,7 @@ class Library:
     cache: bool = True
     successors: dict[str, Run] = field(default_factory=dict)  # for the name of a run that was parted
     files: dict[str, Path] = field(default_factory=dict)  # what a field may name, such as a config
+    folder: Path | None = None  # of the uploads, which no page shows
     _lock: threading.Lock = field(default_factory=threading.Lock)
 
     def add(self, run: Run) -> str:
@@ -96,6 +100,21 @@ class Library:
                 run.name = f"{name} ({copies})"
             self.runs = {**self.runs, run.name: run}  # other threads may be going through the old one
         return run.name
+
+    def add_file(self, path: Path) -> str:
+        """The name by which a field may ask for it."""
+        with self._lock:
+            name, copies = name_of([path]), 1
+            while self.files.setdefault(name, path) != path:
+                copies += 1
+                name = f"{name_of([path])} ({copies})"
+        return name
+
+    def without_folder(self, words: str) -> str:
+        """With each uploaded file called by its name alone."""
+        if self.folder is None or str(self.folder) not in words:
+            return words
+        return re.sub(rf"{re.escape(str(self.folder))}/\w+(/\d+)?(/|\b)", "", words)
 
     def add_paths(self, paths: Sequence[Path], reader: Reader) -> None:
         """Reads them now, so that bad input is refused at once."""
@@ -133,9 +152,7 @@ class Library:
         except SeveralCapturesError as error:
             self._part(run, run.parts(error))
         except InputError as error:
-            run.error = re.sub(
-                rf"{re.escape(str(run.dropped_in or run.paths[0].parent))}/(\d+/)?", "", str(error)
-            )
+            run.error = self.without_folder(str(error))
         except Exception as error:  # noqa: BLE001  or the page would wait for ever
             _log.exception("Reading %r failed", run.name)
             run.error = f"{run.name}: {type(error).__name__} while reading. The terminal has the details."

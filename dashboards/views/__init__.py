@@ -1,9 +1,11 @@
 """The views. Each is a function from a context to blocks, for the app and the report alike."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from typing import TypeVar, cast
 
-from gpuscope.dashboards.blocks import Element, el
+from gpuscope.dashboards.blocks import Block, Detail, Element, el
+from gpuscope.dashboards.forms import in_fields
 from gpuscope.dashboards.parts import absent, stack, tags
 from gpuscope.dashboards.views import (
     compare,
@@ -22,6 +24,7 @@ from gpuscope.errors import InputError
 from gpuscope.render.analysis import no_verdict
 
 Draw = Callable[[Context], Element]
+Shown = TypeVar("Shown", bound=Block)
 
 
 @dataclass(frozen=True)
@@ -54,9 +57,22 @@ def draw(view: View, context: Context, part: Draw | None = None) -> Element:
     if view.needs_trace and run.inspector is None:
         return _no_work(context)
     try:
-        return (part or view.page)(context)
+        drawn = (part or view.page)(context)
     except InputError as error:
-        return absent(f"{error.source}: {error.cause}", error.remedy)
+        drawn = absent(in_fields(f"{error.source}: {error.cause}"), in_fields(error.remedy))
+    return _reworded(drawn, context.library.without_folder) if context.library else drawn
+
+
+def _reworded(block: Shown, reword: Callable[[str], str]) -> Shown:
+    match block:
+        case str():
+            return cast(Shown, reword(block))
+        case Element():
+            inside = tuple(_reworded(child, reword) for child in block.children)
+            return cast(Shown, replace(block, children=inside))
+        case Detail():
+            return cast(Shown, replace(block, content=_reworded(block.content, reword)))
+    return block
 
 
 def masthead(brand: Element, tabs: list[Element], context: Context, *tools: Element | None) -> Element:

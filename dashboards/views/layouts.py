@@ -110,7 +110,7 @@ def _inputs(context: Context) -> dict[str, float]:
 @lru_cache(maxsize=32)
 def _planned(run: Run, **inputs: Any) -> ServingPlan:
     recording = run.analysis.recording if run.analysis else None
-    return plan(recording, benchmarks=run.benchmarks, **run.plan_options, **inputs)
+    return plan(recording, benchmarks=run.benchmarks, **run.options, **run.plan_options, **inputs)
 
 
 def _frontier(points: pd.DataFrame, latency: str, title: str, limit: float) -> Chart:

@@ -10,6 +10,7 @@ import typer
 
 from gpuscope.cli.common import Eager, NoCache, Rules, Scheduler, Window, WindowChoice, read
 from gpuscope.cli.deployment import with_deployment
+from gpuscope.cli.plan import KvTokens, MeasuredGpus
 
 _PATHS = "Each folder is a run, and files are the ranks of one. Separate recordings become separate runs."
 
@@ -35,6 +36,8 @@ def dashboard(
     benchmarks: Annotated[
         list[Path] | None, typer.Option(metavar="FILE", help="Plan layouts from these results. Repeatable.")
     ] = None,
+    measured_gpus: MeasuredGpus = None,
+    kv_tokens: KvTokens = None,
     window: Window = WindowChoice.STEPS,
     eager: Eager = None,
     rules: Rules = None,
@@ -61,14 +64,12 @@ def dashboard(
         paths or (), lambda each: read(each, rules, no_cache, scheduler, eager=eager, **deployed)
     )
     if benchmarks:
-        library.add(
-            Run(
-                name_of(benchmarks),
-                benchmarks=benchmarks,
-                plan_options=deployed | {"rules": rules or ()},
-                ready=True,
-            )
-        )
+        library.add(Run(name_of(benchmarks), benchmarks=benchmarks, ready=True))
+    measured = {"measured_gpus": measured_gpus, "kv_tokens": kv_tokens, "rules": rules}
+    for run in library.runs.values():
+        run.options, run.plan_options = _given(deployed), _given(measured)
+    for file in filter(None, (deployed["config"], *(benchmarks or ()))):
+        library.add_file(file)
     library.add_samples()
     # So that dropped files are deleted on `kill` as well.
     signal.signal(signal.SIGTERM, signal.default_int_handler)
@@ -76,3 +77,7 @@ def dashboard(
         print(listening.url, flush=True)
         print("Open that address in a browser. Ctrl+C stops the dashboard.", file=sys.stderr)
         listening.server.serve_forever()
+
+
+def _given(options: dict[str, Any]) -> dict[str, Any]:
+    return {name: value for name, value in options.items() if value is not None}

@@ -17,6 +17,10 @@ def _option(metavar: str, words: str) -> Any:
     return typer.Option(metavar=metavar, help=words, readable=False, show_default=False)
 
 
+MeasuredGpus = Annotated[int | None, _option("N", "The GPUs of the measured deployment.")]
+KvTokens = Annotated[int | None, _option("N", "The tokens that the measured KV cache holds.")]
+
+
 @with_deployment
 def plan(
     paths: Annotated[
@@ -26,8 +30,8 @@ def plan(
     benchmarks: Annotated[
         list[Path] | None, _option("FILE", "Results of vLLM's or SGLang's benchmark, or a CSV. Repeatable.")
     ] = None,
-    measured_gpus: Annotated[int | None, _option("N", "The GPUs of the measured deployment.")] = None,
-    kv_tokens: Annotated[int | None, _option("N", "The tokens that the measured KV cache holds.")] = None,
+    measured_gpus: MeasuredGpus = None,
+    kv_tokens: KvTokens = None,
     interference: Annotated[Path | None, _option("DIR", "A result of gpuscope interference.")] = None,
     input_tokens: Annotated[int | None, _option("N", "The mean length of a prompt.")] = None,
     output_tokens: Annotated[int | None, _option("N", "The mean length of an answer.")] = None,
