@@ -19,7 +19,7 @@ from gpuscope.dashboards.library import Library
 from gpuscope.dashboards.markup import ASSETS
 from gpuscope.dashboards.parts import absent, stack
 from gpuscope.dashboards.views import VIEWS, draw, masthead, runs, timeline
-from gpuscope.dashboards.views.context import Context
+from gpuscope.dashboards.views.context import SHARED, Context
 
 _INDEX = """<!DOCTYPE html>
 <html lang="en"><head>{%metas%}<title>{%title%}</title><link rel="icon" href="assets/icon.svg">{%css%}</head>
@@ -96,7 +96,12 @@ def _wire(app: Dash, library: Library) -> None:
         name = context.query["view"]
         shown = context.run is not None and name in VIEWS
         tabs = [
-            el("a", view.title, href=context.url(key), aria_current=str(key == name).lower())
+            el(
+                "a",
+                view.title,
+                href=context.url(None if key == name else key),
+                aria_current=str(key == name).lower(),
+            )
             for key, view in (VIEWS.items() if context.run else ())
         ]
         home = context.url("runs")
@@ -111,6 +116,9 @@ def _wire(app: Dash, library: Library) -> None:
             draw(VIEWS[name], context) if shown else runs.page(context),
             data_title=title,
             data_view=name,
+            data_run=context.run.name if context.run else "",
+            data_asked=dict(parse_qsl(query["search"].removeprefix("?"))).get("run", ""),
+            data_shared=" ".join(SHARED),
         )
         return as_component(
             el("div", masthead(el("a.brand", "gpuscope", href=home), tabs, context, chosen), main)

@@ -2,6 +2,7 @@
 
 import math
 import re
+import shlex
 from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any, Literal
@@ -49,6 +50,20 @@ def keywords(fields: Iterable[Field], query: Mapping[str, str], files: Mapping[s
     """Empty fields are left out. A browser names a file by its key in `files`, and never by a path."""
     texts = {field: query.get(field.name, "").strip() for field in fields}
     return {field.name: _value(field, text, files) for field, text in texts.items() if text}
+
+
+def command(verb: str, fields: Iterable[Field], query: Mapping[str, str], *arguments: str) -> str:
+    """The command line that gives what the form does. `arguments` follow the verb, as the trace does."""
+    words = ["gpuscope", verb, *arguments]
+    for field in fields:
+        if not (text := query.get(field.name, "").strip()):
+            continue
+        if field.kind == "flag":
+            words.append(field.flag)
+        else:
+            for value in text.split("/") if field.kind == "files" else [text]:
+                words += [field.flag, value]
+    return shlex.join(words)
 
 
 def in_fields(words: str) -> str:

@@ -7,21 +7,57 @@
   const query = () => ({ search: location.search, request: requests++ });
   const redraw = (part) => dash_clientside.set_props(part === "page" ? "query" : "detail-query", { data: query() });
 
-  function go(search) {
-    const view = (text) => new URLSearchParams(text).get("view");
-    if (view(search) !== view(location.search)) scrollTo(0, 0);
-    history.pushState(null, "", search);
+  // What the server said of the page on the screen.
+  const drawn = () => document.querySelector("main")?.dataset ?? {};
+  const address = () => new URLSearchParams(location.search);
+  const viewOf = (params) => params.get("view") ?? drawn().view;
+  const isShared = (name) => drawn().shared?.split(" ").includes(name);
+  // The inputs of a view that is not shown wait in the address, as `whatif*on=1`.
+  const isParked = (name) => name.includes("*");
+  const isOwn = (name) => !["run", "view", "sets"].includes(name) && !isShared(name) && !isParked(name);
+  const put = (params, name, value) => (value === null ? params.delete(name) : params.set(name, value));
+  function runOf(params) {
+    const asked = params.get("run") ?? "";
+    return asked === drawn().asked ? drawn().run : asked;
+  }
+
+  // Where a link leads, given what the controls have changed since it was written. See Context.url.
+  function destination(search) {
+    const link = new URLSearchParams(search), next = address();
+    const sets = (link.get("sets") ?? "view").split(",").filter(Boolean);
+    link.delete("sets");
+    if (link.get("run") !== runOf(next)) return link;
+    if (!sets.includes("view") && link.get("view") !== viewOf(next)) return link;
+    const [from, to] = [`${viewOf(next)}*`, `${link.get("view")}*`];
+    if (sets.includes("view")) {
+      const target = [...link].filter(([name]) => isOwn(name));
+      const resumes = from !== to && !target.length;
+      const before = [...next];
+      for (const [name] of before) if (isOwn(name) || name.startsWith(from) || name.startsWith(to)) next.delete(name);
+      for (const [name, value] of before) {
+        if (isOwn(name) && from !== to) next.set(from + name, value);
+        if (name.startsWith(to) && resumes) next.set(name.slice(to.length), value);
+      }
+      for (const [name, value] of target) next.set(name, value);
+    }
+    for (const name of ["run", ...sets]) put(next, name, link.get(name));
+    return next;
+  }
+
+  function go(params) {
+    if (viewOf(params) !== viewOf(address())) scrollTo(0, 0);
+    history.pushState(null, "", `?${params}`);
     redraw("page");
   }
 
   // A null removes the parameter. `part` is what to draw again, if anything.
   gpuscope.update = (changes, part) => {
-    const params = new URLSearchParams(location.search);
-    for (const [name, value] of Object.entries(changes)) {
-      if (value === null) params.delete(name);
-      else params.set(name, value);
+    const params = address();
+    if ("run" in changes && changes.run !== runOf(params)) {
+      for (const name of [...params.keys()]) if (isShared(name) || isParked(name)) params.delete(name);
     }
-    if (part === "page") return go(`?${params}`);
+    for (const [name, value] of Object.entries(changes)) put(params, name, value);
+    if (part === "page") return go(params);
     history.replaceState(null, "", `?${params}`);
     if (part) redraw(part);
   };
@@ -29,11 +65,11 @@
   addEventListener("popstate", () => redraw("page"));
   document.addEventListener("click", (event) => {
     const link = event.target.closest("a[href^='?']");
-    if (!link || event.ctrlKey || event.metaKey || event.shiftKey) return;
+    if (!link) return;
     event.preventDefault();
-    // These were written before the controls last changed the URL.
-    if (link.dataset.phase) gpuscope.update({ phase: link.dataset.phase }, "page");
-    else go(link.getAttribute("href"));
+    const params = destination(link.getAttribute("href"));
+    if (event.ctrlKey || event.metaKey || event.shiftKey) open(`?${params}`, "_blank", "noopener");
+    else go(params);
   });
 
   const changed = () => dash_clientside.callback_context.triggered.map(({ prop_id, value }) => [
@@ -56,7 +92,7 @@
       chart() {
         for (const [, click] of changed()) {
           const target = click?.points[0]?.customdata;
-          if (typeof target === "string" && target.startsWith("?")) go(target);
+          if (typeof target === "string" && target.startsWith("?")) go(destination(target));
         }
       },
       grid() {

@@ -8,13 +8,16 @@ from urllib.parse import urlencode
 
 from gpuscope.analysis.devices import working_devices
 from gpuscope.dashboards.blocks import Content, Element, el
-from gpuscope.dashboards.fields import Field
+from gpuscope.dashboards.fields import DEPLOYMENT, Field
 from gpuscope.dashboards.forms import keywords
 from gpuscope.dashboards.library import Library, Run
 from gpuscope.dashboards.timeline.inspection import Inspector
 from gpuscope.replay.breakdown import Breakdown
 from gpuscope.results.analysis import Analysis
 from gpuscope.units import step_name
+
+# These belong to the run, and go with it from view to view. Any other parameter belongs to one view.
+SHARED = ("phase", *(each.name for each in DEPLOYMENT))
 
 
 @dataclass(frozen=True)
@@ -81,9 +84,22 @@ class Context:
         return None if value is None else int(value)
 
     def url(self, view: str | None = None, **changes: object) -> str:
-        """Another view starts afresh. With none, this one keeps all that is not changed."""
-        kept = self.query if view is None else {"view": view, "phase": self.query.get("phase")}
-        values = {"run": self.run and self.run.name, **kept, **changes}
+        """With no `view`, this one keeps all that is not changed. A view that is named starts afresh.
+
+        Controls change the address after a link is written, so `sets` tells assets/routing.js which
+        parameters the link means. It takes the rest from the address.
+        """
+        run = self.run and self.run.name
+        kept: dict[str, object]
+        if changes.get("run", run) != run:
+            kept = {"view": view or self.query.get("view")}
+        elif view is None:
+            kept = {**self.query, "sets": ",".join(changes)}
+        else:
+            kept = {"view": view, **{name: self.query.get(name) for name in SHARED}}
+            if shared := [name for name in changes if name in SHARED]:
+                kept["sets"] = ",".join(["view", *shared])
+        values = {"run": run, **kept, **changes}
         return "?" + urlencode({key: value for key, value in values.items() if value is not None})
 
     def link(self, words: Content, view: str | None = None, **changes: object) -> Content:
@@ -101,7 +117,6 @@ class Context:
                 "a",
                 each.phase,
                 href=self.url(phase=each.phase),
-                data_phase=str(each.phase),
                 aria_current=str(each == self.scope).lower(),
             )
             for each in self.scopes
