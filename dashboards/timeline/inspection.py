@@ -136,7 +136,7 @@ class Inspector:
         """The ops of a role, or whatever has the text in its name, in any case, and what it launches."""
         timeline, wanted = self.timeline, text.casefold()
         names = [row for row, name in enumerate(timeline.strings) if wanted in name.casefold()]
-        names += [name for name, kernel in timeline.kernels.items() if wanted in kernel.short.casefold()]
+        names += [name for name in timeline.kernels if wanted in timeline.short_names[name].casefold()]
         strings = marked(np.array(names, np.int64), len(timeline.strings))
         if wanted in list(Role):
             return Highlight(timeline.ops.plays(Role(wanted)), strings & False)

@@ -31,7 +31,7 @@ def outliers(context: Context) -> Element | None:
     titles = {"step": "Step", "duration_ns": "Took", "usual_ns": "Usual", "cause": "Cause", "name": "In"}
     return card(
         "Outliers",
-        table(found, titles, 5, step=opens, name=lambda name: shorten(name, 32)),
+        table(found, titles, 5, step=opens, name=lambda name: shorten(name, 60)),
         note="Steps far slower than their like, as recorded. They set no verdict.",
         tools=download(found, "outliers"),
     )

@@ -3,7 +3,7 @@
 A timeline holds one rank or, once joined, all ranks on one clock, each rank's rows together.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from enum import IntEnum, StrEnum
 from functools import cached_property
 
@@ -11,6 +11,7 @@ import numpy as np
 
 from gpuscope.analysis.arrays import at, groups, marked, max_by, min_by
 from gpuscope.rules import Kernel, Role, Trait
+from gpuscope.rules.variants import distinct_names
 from gpuscope.trace import (
     MISSING,
     Calls,
@@ -258,7 +259,9 @@ class Timeline:
         return None if index == MISSING else self.strings[index]
 
     def kernel(self, op: int) -> Kernel:
-        return self.kernels[int(self.ops.name[op])]
+        """With the short name that is its alone."""
+        name = int(self.ops.name[op])
+        return replace(self.kernels[name], short=self.short_names[name])
 
     def device(self, op: int) -> Device:
         return self.processes[int(self.ops.rank[op])].devices.get(int(self.ops.device[op]), Device())
@@ -272,11 +275,16 @@ class Timeline:
         return at(self.calls.of_kind(*kinds), self.ops.launch, False)
 
     @cached_property
+    def families(self) -> dict[str, str]:
+        """For each kernel's full name, the short one that it shares with its variants."""
+        return {self.strings[name]: kernel.short for name, kernel in self.kernels.items()}
+
+    @cached_property
     def short_names(self) -> np.typing.NDArray[np.object_]:
-        """Readable names, to be indexed by `ops.name`."""
-        names = np.empty(len(self.strings), object)
-        for name, kernel in self.kernels.items():
-            names[name] = kernel.short
+        """Readable names, no two alike, to be indexed by `ops.name`."""
+        names, distinct = np.empty(len(self.strings), object), distinct_names(self.families)
+        for name in self.kernels:
+            names[name] = distinct[self.strings[name]]
         return names
 
     @cached_property

@@ -7,7 +7,7 @@ import pandas as pd
 from rich.console import RenderableType
 
 from gpuscope.render.health import label
-from gpuscope.render.terminal import heading, paragraph, shorten, table, text
+from gpuscope.render.terminal import heading, paragraph, table, text
 from gpuscope.units import count, duration, percent, speedup, step_name
 
 if TYPE_CHECKING:
@@ -70,7 +70,7 @@ def solo_and_shared(result: "SoloAndShared") -> Iterator[RenderableType]:
         yield heading(f"By {title}")
         cells = [
             (
-                shorten(row["victim"], 30),
+                row["victim"],
                 _figure(row),
                 f"{row['samples']:,}/{row['solo_samples']:,}",
                 _duration(row["lost_ns"]),
@@ -83,7 +83,7 @@ def solo_and_shared(result: "SoloAndShared") -> Iterator[RenderableType]:
 def _matrix(rows: pd.DataFrame) -> RenderableType:
     cells = [
         (
-            shorten(row["victim"], 30),
+            row["victim"],
             _neighbour(row),
             _figure(row),
             f"{row['samples']:,}/{row['solo_samples']:,}",

@@ -16,6 +16,7 @@ from gpuscope.replay.comparison.findings import pair_findings
 from gpuscope.replay.comparison.sides import drop_unmatched_gaps, sides_of
 from gpuscope.results.loading import Paths, recorded
 from gpuscope.results.recording import Recording, health_frame, job_of, predictor_for
+from gpuscope.rules.variants import distinct_names
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -67,7 +68,10 @@ def gate_of(comparison: Comparison, limit: float) -> Gate:
 def diff(before: Paths | Recording, after: Paths | Recording, *, window: str = "steps") -> Comparison:
     """Compare two recordings of one workload, phase by phase."""
     recordings = recorded(before), recorded(after)
-    old, new = (sides_of(job_of(each).graph, predictor_for(each, window).window) for each in recordings)
+    short = distinct_names(job_of(recordings[0]).timeline.families | job_of(recordings[1]).timeline.families)
+    old, new = (
+        sides_of(job_of(each).graph, predictor_for(each, window).window, short) for each in recordings
+    )
     if len(old) == len(new) == 1 and Phase.UNKNOWN in (*old, *new):  # only one side has the engine's marks
         new = dict(zip(old, new.values(), strict=True))
     if not old.keys() & new.keys():

@@ -1,6 +1,6 @@
 """Each phase of one recording as tables with a row for each step."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from functools import cache, partial
 
@@ -34,11 +34,13 @@ class Side:
     marked_steps: int = field(default=0, kw_only=True)  # within the one row of a whole trace
 
 
-def sides_of(graph: Graph, chosen: Window) -> dict[str, Side]:
+def sides_of(graph: Graph, chosen: Window, short: Mapping[str, str]) -> dict[str, Side]:
+    """`short` names the kernels of both recordings, so that a name means one kernel on either side."""
+    names = [short.get(name, "") for name in chosen.timeline.strings]
     ops, steps = chosen.timeline.ops, chosen.timeline.steps
     if chosen.whole:
         path = critical_path(graph, graph.recorded, chosen)
-        side = _side(chosen.timeline, path, chosen.stretches(ops.begin, ops.finish), ops.rank)
+        side = _side(chosen.timeline, names, path, chosen.stretches(ops.begin, ops.finish), ops.rank)
         roles, kernels = (table.mean().to_frame().T for table in (side.roles, side.kernels))
         marked = int(((steps.rank == chosen.lead) & (steps.mark != MISSING)).sum())
         return {"all": replace(side, roles=roles, kernels=kernels, marked_steps=marked)}
@@ -46,7 +48,7 @@ def sides_of(graph: Graph, chosen: Window) -> dict[str, Side]:
     for phase, own in chosen.by_phase.items():
         mine = steps.take(own.steps[own.representative[phase]])
         period = np.where(own.in_phase(phase), own.period, MISSING)
-        side = _side(own.timeline, paths(own), Intervals(mine.start, mine.end), period)
+        side = _side(own.timeline, names, paths(own), Intervals(mine.start, mine.end), period)
         sides[str(phase)] = Side(
             median(mine.tokens.clip(0)) or None,
             *(table.set_axis(mine.tokens[table.index]) for table in (side.step, side.causes)),
@@ -59,11 +61,11 @@ def sides_of(graph: Graph, chosen: Window) -> dict[str, Side]:
     return sides
 
 
-def _side(timeline: Timeline, path: Path, stretches: Intervals, period: Ints) -> Side:
+def _side(timeline: Timeline, short: list[str], path: Path, stretches: Intervals, period: Ints) -> Side:
     ops, pieces, counted = timeline.ops, path.clipped(stretches), period != MISSING
     causes = texts([str(cause) for cause in CAUSES], pieces.cause)
     roles = texts([str(role) for role in ROLES], ops.role[counted])
-    names = texts([name or "" for name in timeline.short_names], ops.name[counted])
+    names = texts(short, ops.name[counted])
     own = (ops.finish - ops.begin)[counted]
     return Side(
         None,

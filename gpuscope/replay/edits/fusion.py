@@ -201,5 +201,6 @@ def _occurrences(links: list[Mask], follows: Mask) -> Ints:
 
 
 def _title(timeline: Timeline, ops: Ints) -> str:
-    names = [timeline.kernel(op).short for op in ops[:4]]
+    # Chains that differ only in their kernels' variants are one chain.
+    names = [timeline.kernels[name].short for name in timeline.ops.name[ops[:4]].tolist()]
     return " + ".join(names) if len(ops) <= 4 else f"{' + '.join(names[:3])} + {len(ops) - 3} more"

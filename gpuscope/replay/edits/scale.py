@@ -53,8 +53,9 @@ def scale(job: TracedJob, target: str, factor: float) -> Edit:
     else:
         pattern = _compile(text, source)
         short = [name or "" for name in timeline.short_names]
-        chosen = named(timeline.strings, timeline.ops.name, pattern) | named(
-            short, timeline.ops.name, pattern
+        families = [timeline.families.get(name, "") for name in timeline.strings]
+        chosen = np.logical_or.reduce(
+            [named(names, timeline.ops.name, pattern) for names in (timeline.strings, short, families)]
         )
         if kind == "host" or (kind is None and not chosen.any()):
             ranges, chosen = host_ranges(timeline, pattern), chosen & False
