@@ -26,7 +26,7 @@ LISTENER = """
         os.setpgid(0, 0)
     saved = pathlib.Path(json.loads(os.environ["GPUSCOPE_RECORD"])["inbox"], "saved")
     saved.mkdir()
-    (saved / "note").write_text(json.dumps({"rank": 0, "stepped": 1, "has_work": 1}))
+    (saved / "note").write_text(json.dumps({"rank": 0, "stepped": 1, "full": 1, "has_work": 1}))
     note = (saved / "note").rename(saved / ".saved.json")
     while note.exists():
         time.sleep(0.01)
