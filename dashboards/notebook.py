@@ -15,7 +15,7 @@ def analysis_html(analysis: Analysis) -> str:
     context = Context(Run.of(analysis))
     if analysis.total is None:
         return _cell(draw(VIEWS["overview"], context))
-    return _cell(overview.summary(context, context.scopes))
+    return _cell(overview.summary(context))
 
 
 def prediction_html(prediction: Prediction) -> str:

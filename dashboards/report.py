@@ -2,12 +2,13 @@
 
 import base64
 import hashlib
+from dataclasses import replace
 from html import escape
 from os import PathLike
 
 from plotly.offline import get_plotlyjs
 
-from gpuscope.dashboards.blocks import el
+from gpuscope.dashboards.blocks import Block, Detail, Element, el
 from gpuscope.dashboards.library import Run
 from gpuscope.dashboards.markup import as_html, asset
 from gpuscope.dashboards.views import VIEWS, draw, masthead
@@ -17,6 +18,7 @@ from gpuscope.results.analysis import Analysis, proposals_of
 from gpuscope.results.recording import files_of
 
 _SCRIPTS = ("page.js", "painter.js", "scene.js")
+_BY_PHASE = ("timeline", "launches", "moe", "whatif")  # the Overview lays out its own phases
 
 
 def write_report(analysis: Analysis, path: str | PathLike[str]) -> None:
@@ -34,7 +36,7 @@ def _page(run: Run) -> str:
     names = _sections(run)
     tabs = [el("a", VIEWS[name].title, href=f"#{name}") for name in names]
     head = masthead(el("span.brand", "gpuscope"), tabs, context, el("span.note.name.run", run.name))
-    main = el("main", (el("section", draw(VIEWS[name], context), id=name) for name in names))
+    main = el("main", (el("section", _view(run, name), id=name) for name in names))
     scripts = [get_plotlyjs(), *map(asset, _SCRIPTS)]
     hashes = " ".join(
         f"'sha256-{base64.b64encode(hashlib.sha256(s.encode()).digest()).decode()}'" for s in scripts
@@ -52,6 +54,33 @@ def _page(run: Run) -> str:
     )
 
 
+def _view(run: Run, name: str) -> list[Block]:
+    context = Context(run, {"view": name})
+    if name not in _BY_PHASE or len(context.scopes) < 2:
+        return [draw(VIEWS[name], context)]
+    seen: set[str] = set()
+    pages: list[Block] = []
+    for phase in (str(scope.phase) for scope in context.scopes):
+        page = draw(VIEWS[name], Context(run, {"view": name, "phase": phase}))
+        pages.append(el(".phase", _unseen(page, seen), id=f"{name}-{phase}"))
+    return pages
+
+
+def _unseen(block: Block, seen: set[str]) -> Block | None:
+    """Without the cards that an earlier phase has, word for word. It adds the others to `seen`."""
+    if isinstance(block, Detail):
+        return _unseen(block.content, seen)
+    if not isinstance(block, Element) or not block.children:
+        return block
+    if "card" in block.attributes.get("class", "").split():
+        if (html := as_html(block)) in seen:
+            return None
+        seen.add(html)
+        return block
+    kept = tuple(each for child in block.children if (each := _unseen(child, seen)) is not None)
+    return replace(block, children=kept) if kept else None
+
+
 def _sections(run: Run) -> list[str]:
     """Views with nothing to show are left out: a ticket's reader cannot record more."""
     analysis = run.analysis
@@ -59,6 +88,7 @@ def _sections(run: Run) -> list[str]:
         return ["overview"] * bool(analysis) + ["sharing"] * bool(run.interference)
     shown = {
         "overview": True,
+        "deployment": "deployment" in VIEWS,
         "timeline": True,
         "launches": analysis.launches is not None,
         "moe": True,

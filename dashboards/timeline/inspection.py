@@ -1,16 +1,13 @@
 """Finds places in an analysed recording, and says why an op started when it did."""
 
-from collections import Counter
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import cached_property
 
 import numpy as np
 
-from gpuscope.analysis.arrays import at, groups, marked, sum_by
+from gpuscope.analysis.arrays import at, marked, sum_by
 from gpuscope.analysis.collectives import peer_waits
-from gpuscope.analysis.devices import device_totals, working_devices
 from gpuscope.analysis.host import launched_under
-from gpuscope.analysis.outliers import usual_times
 from gpuscope.analysis.timeline import Phase
 from gpuscope.analysis.window import Window
 from gpuscope.dashboards.timeline.lanes import Lanes
@@ -86,23 +83,6 @@ class Inspector:
         chosen = Phase(phase) if phase else next(iter(windows))
         rows = windows[chosen].steps[windows[chosen].representative[chosen]]
         return int(rows[np.argsort((steps.end - steps.start)[rows], kind="stable")[len(rows) // 2]])
-
-    def usual_use(self, phase: str | None) -> dict[str, float]:
-        """A GPU's mean times in a step, without each rank's outliers. With no phase, in the window."""
-        window, steps = self.window, self.timeline.steps
-        if phase is None:
-            devices, span_ns = self.analysis.devices, float((self.path.end - self.path.start).sum())
-            counts = dict.fromkeys(devices["rank"], 1)
-        else:
-            rows = np.flatnonzero(marked(window.period[window.in_phase(Phase(phase))], len(steps)))
-            # A rank's first step may hold a long wait for a peer that the lead's steps do not show.
-            views = (replace(window, steps=rows[own]) for own in groups(steps.rank[rows]))
-            rows = np.concatenate([rows[:0], *(view.steps[~usual_times(view)[1]] for view in views)])
-            devices = device_totals(self.timeline, at(marked(rows, len(steps)), window.period, False))
-            span_ns, counts = (steps.end - steps.start)[rows].mean(), Counter(steps.rank[rows].tolist())
-        each = sum(counts[rank] * working_devices(own) for rank, own in devices.groupby("rank")["busy_ns"])
-        keys = ("busy_ns", "comm_ns", "exposed_comm_ns")
-        return {"span_ns": span_ns} | {key: devices[key].sum(min_count=1) / max(each, 1) for key in keys}
 
     def extent(self, step: int | None, layer: int | None = None) -> tuple[int, int]:
         """Of a layer, of its step if there is no such layer, or else of all ops."""

@@ -6,7 +6,8 @@ from typing import TypeVar, cast
 
 from gpuscope.dashboards.blocks import Block, Detail, Element, el
 from gpuscope.dashboards.forms import in_fields
-from gpuscope.dashboards.parts import absent, stack, tags
+from gpuscope.dashboards.parts import absent, tags
+from gpuscope.dashboards.parts import stack as stack
 from gpuscope.dashboards.views import (
     compare,
     launches,
@@ -21,7 +22,7 @@ from gpuscope.dashboards.views import (
 )
 from gpuscope.dashboards.views.context import Context
 from gpuscope.errors import InputError
-from gpuscope.render.analysis import no_verdict
+from gpuscope.render.analysis import no_verdict as no_verdict
 
 Draw = Callable[[Context], Element]
 Shown = TypeVar("Shown", bound=Block)
@@ -96,7 +97,4 @@ def _no_work(context: Context) -> Element:
     analysis = context.run.analysis if context.run else None
     if analysis is None:
         return absent("There is no trace here", "Record one.", "gpuscope record -o run -- python serve.py")
-    return stack(
-        el("h1", no_verdict(analysis)),
-        overview.health(analysis.health, len(analysis.recording.ranks)),
-    )
+    return overview.no_work(context)

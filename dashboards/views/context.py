@@ -110,13 +110,14 @@ class Context:
         return el("a.button", words, href=self.url(view, **changes)) if self.live else None
 
     def phase_switch(self) -> Element | None:
-        if not self.live or len(self.scopes) < 2:
+        """A report holds a view once for each phase, and these are jumps between them."""
+        if not (self.live or "view" in self.query) or len(self.scopes) < 2:
             return None
         links = (
             el(
                 "a",
                 each.phase,
-                href=self.url(phase=each.phase),
+                href=self.url(phase=each.phase) if self.live else f"#{self.query['view']}-{each.phase}",
                 aria_current=str(each == self.scope).lower(),
             )
             for each in self.scopes

@@ -1,10 +1,11 @@
-"""Time that the verdict leaves out or cannot show: slow steps, pauses and a pipeline's bubbles."""
+"""Time that the verdict leaves out or cannot show: slow steps, pauses, late ranks and bubbles."""
 
 from gpuscope.dashboards.blocks import Content, Element, el
-from gpuscope.dashboards.parts import card, tile
+from gpuscope.dashboards.parts import card, facts, tile
 from gpuscope.dashboards.tables import download, table
 from gpuscope.dashboards.views.context import Context
 from gpuscope.render.gaps import about_bubbles
+from gpuscope.render.overheads import peers
 from gpuscope.render.terminal import shorten
 from gpuscope.units import count, duration, numbers, percent, step_name
 
@@ -15,7 +16,8 @@ def idle(context: Context) -> Element | None:
     return tile(
         "Idle, with no request",
         percent(found.ns / found.span_ns),
-        f"{duration(found.ns)} in {count(found.pauses, 'pause')}, left out of the steps",
+        f"{duration(found.ns)} of {duration(found.span_ns)}, in {count(found.pauses, 'pause')}, "
+        "left out of the steps",
     )
 
 
@@ -33,7 +35,29 @@ def outliers(context: Context) -> Element | None:
         "Outliers",
         table(found, titles, 5, step=opens, name=lambda name: shorten(name, 60)),
         note="Steps far slower than their like, as recorded. They set no verdict.",
-        tools=download(found, "outliers"),
+        tools=download(found.assign(number=found["step"].map(context.inspector.step_number)), "outliers"),
+    )
+
+
+def late_ranks(context: Context) -> Element | None:
+    if not (said := list(peers(context.analysis))) or (found := context.analysis.collectives) is None:
+        return None
+    late = found.late_ranks
+    titles = {"rank": "Rank", "times_last": "Came last", "caused_ns": "Peers waited", "reason": "Why"}
+    ranked = table(
+        late,
+        titles,
+        4,
+        rank=lambda rank: context.link(f"rank {rank}", "timeline", unfold=rank),
+        times_last=lambda times: count(times, "time"),
+    )
+    return card(
+        "Across ranks",
+        (el("p.finding", words[0].upper() + words[1:] + ".") for name, words in said if name == "late rank"),
+        ranked if len(late) else None,
+        facts(each for each in said if each[0] != "late rank"),
+        note="As recorded, over all steps.",
+        tools=download(late, "late-ranks") if len(late) else None,
     )
 
 

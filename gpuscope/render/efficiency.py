@@ -29,7 +29,7 @@ def headroom(analysis: "Analysis") -> Iterator[RenderableType]:
         most = min(_MOST_IN_A_PHASE, max(_MOST_ROWS // roles["phase"][floored].nunique(), 2))
         shown = roles[floored & (share >= _NOTABLE)].groupby("phase").head(most)
         yield heading("Headroom by role, in one step on one GPU")
-        yield _table(shown, _HEADROOM)
+        yield _table(shown, HEADROOM)
         yield from _best(shown)
     if analysis.efficiency_assumptions:
         yield paragraph(" ".join(analysis.efficiency_assumptions), style="dim")
@@ -40,27 +40,40 @@ def efficiency(analysis: "Analysis") -> Iterator[RenderableType]:
     if not len(analysis.efficiency):
         return
     yield heading("Headroom by role, in one step on one GPU")
-    yield _table(analysis.efficiency, _HEADROOM)
+    yield _table(analysis.efficiency, HEADROOM)
     yield from (paragraph(note, "- ", style="dim") for note in analysis.efficiency_assumptions)
-    for each in analysis.experts_touched.to_dict("records"):
-        if each["recorded"]:
-            touched = f"{each['likely']:.0f} of {count(each['experts'], 'expert')}"
-            yield paragraph(f"By the recorded routing, a {step_name(each['phase'])} touches {touched}.", "- ")
+    yield from (paragraph(words, "- ") for words in touched(analysis.experts_touched))
     backends = analysis.efficiency.dropna(subset=["best_ns"])
     if len(backends):
         yield heading("The best in the kernel tables")
-        yield _table(backends, _BEST)
-    elif not (data_folder() or analysis.recording.on_cpu):
-        words = "The tables extra adds the best measured backend for each shape: pip install '.[tables]'"
+        yield _table(backends, BEST)
+    elif words := offer_tables(analysis):
         yield paragraph(words, "- ", style="dim")
     for phase, parts in analysis.parts.groupby("phase", sort=False):
         yield heading(f"Work by part, in a {step_name(str(phase))} on one GPU")
-        yield _table(parts, _PARTS)
+        yield _table(parts, PARTS)
+
+
+def touched(experts: pd.DataFrame) -> Iterator[str]:
+    for each in experts.to_dict("records"):
+        if each["recorded"]:
+            some = f"{each['likely']:.0f} of {count(each['experts'], 'expert')}"
+            yield f"By the recorded routing, a {step_name(each['phase'])} touches {some}."
+
+
+def offer_tables(analysis: "Analysis") -> str | None:
+    if data_folder() or analysis.recording.on_cpu:
+        return None
+    return "The tables extra adds the best measured backend for each shape: pip install '.[tables]'"
+
+
+def lacks_config(analysis: "Analysis") -> bool:
+    serving = len(analysis.phases) and (analysis.phases["phase"] != "unknown").any()
+    return bool(serving and not analysis.deployment["model"] and not analysis.recording.on_cpu)
 
 
 def offer_config(analysis: "Analysis") -> Iterator[RenderableType]:
-    serving = len(analysis.phases) and (analysis.phases["phase"] != "unknown").any()
-    if serving and not analysis.deployment["model"] and not analysis.recording.on_cpu:
+    if lacks_config(analysis):
         yield paragraph("Add --config with the model's config.json for each role's headroom.", style="dim")
 
 
@@ -124,18 +137,18 @@ def _part(row: Row) -> str:
 
 
 _ROLE: Columns = {"role": ("l", _of("role", str)), "time": ("r", _of("time_ns", duration))}
-_HEADROOM: Columns = _ROLE | {
+HEADROOM: Columns = _ROLE | {
     "floor": ("r", _floor),
     "reached": ("r", _reached),
     "limit": ("l", _of("limit", str)),
     "step at floor": ("r", _of("step_at_floor_ns", duration)),
 }
-_BEST: Columns = _ROLE | {
+BEST: Columns = _ROLE | {
     "best": ("r", _of("best_ns", duration)),
     "backend": ("w", _of("best_backend", str)),
     "faster": ("w", _faster),
 }
-_PARTS: Columns = {
+PARTS: Columns = {
     "part": ("w", _part),
     "time": ("r", _of("time_ns", duration)),
     "GFLOP": ("r", _of("flops", lambda flops: f"{flops / 1e9:,.{0 if flops >= 1e11 else 2}f}")),

@@ -17,27 +17,38 @@ _AGREEMENT = {True: "which agrees", False: "which disagrees", None: "which is to
 
 def engine_step(analysis: "Analysis") -> Iterator[RenderableType]:
     """One line, to stand under the verdict."""
+    if words := by_the_engine(analysis):
+        yield text(words)
+
+
+def by_the_engine(analysis: "Analysis") -> str | None:
     if check := analysis.server_check:
         batch = count(check.requests, "request")
         sides = {"before": check.before_ns, "after": check.after_ns}
         times = " and ".join(f"{duration(ns)} {side}" for side, ns in sides.items() if ns)
-        yield text(
-            f"By the engine's clock, decoding {batch} took {times} profiling, {_AGREEMENT[check.agrees]}."
-        )
-    elif analysis.server and (steps := analysis.server.decode or analysis.server.decode_after):
+        return f"By the engine's clock, decoding {batch} took {times} profiling, {_AGREEMENT[check.agrees]}."
+    if analysis.server and (steps := analysis.server.decode or analysis.server.decode_after):
         why = "since start-up" if analysis.server.seconds is None else "without the profiler"
-        yield text(f"The engine timed {_step(steps)} {why}, which cannot be set against this trace.")
+        return f"The engine timed {_step(steps)} {why}, which cannot be set against this trace."
+    return None
 
 
 def server_metrics(server: ServerMetrics | None) -> Iterator[RenderableType]:
     if server is None:
         return
-    span = "since start-up" if server.seconds is None else f"over {duration(server.seconds * 1e9)}"
-    worker = f", from a {server.role} worker" * bool(server.role)
-    yield heading(f"The engine's own metrics, {span}{worker}")
-    if rows := [(name, ", ".join(facts)) for name, facts in _rows(server).items() if facts]:
+    yield heading(metrics_title(server))
+    if rows := metrics_rows(server):
         yield table("lw", rows)
     yield from (paragraph(note, "! ", style="yellow") for note in server.notes)
+
+
+def metrics_title(server: ServerMetrics) -> str:
+    span = "since start-up" if server.seconds is None else f"over {duration(server.seconds * 1e9)}"
+    return f"The engine's own metrics, {span}" + f", from a {server.role} worker" * bool(server.role)
+
+
+def metrics_rows(server: ServerMetrics) -> list[tuple[str, str]]:
+    return [(name, ", ".join(facts)) for name, facts in _rows(server).items() if facts]
 
 
 def _rows(server: ServerMetrics) -> dict[str, list[str]]:

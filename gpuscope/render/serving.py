@@ -23,7 +23,7 @@ def serving(analysis: "Analysis") -> Iterator[RenderableType]:
     if found := analysis.serving:
         yield heading("Fuse or disaggregate?")
         yield paragraph(answer(analysis, found))
-        if facts := " ".join(_facts(found)):
+        if facts := " ".join(grounds(found)):
             yield paragraph(facts, style="dim")
 
 
@@ -57,7 +57,7 @@ def answer(analysis: "Analysis", found: "Serving") -> str:
     return f"Fuse first: {both}." if fusion.low > apart.high else f"Too close to call: {both}."
 
 
-def _facts(found: "Serving") -> Iterator[str]:
+def grounds(found: "Serving") -> Iterator[str]:
     if found.stall_share is not None and found.longest_stall_ns is not None:
         longest = f", up to {duration(found.longest_stall_ns)} at once" * bool(found.longest_stall_ns)
         yield f"Prefill stalls decode for {percent(found.stall_share)} of the time{longest}."

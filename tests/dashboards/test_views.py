@@ -37,6 +37,7 @@ from gpuscope.dashboards.timeline.inspection import Inspector
 from gpuscope.dashboards.timeline.lanes import SHADES
 from gpuscope.dashboards.views import VIEWS, draw, timeline
 from gpuscope.dashboards.views.context import Context
+from gpuscope.dashboards.views.headline import usual_use
 from gpuscope.results.analysis import proposals_of
 from gpuscope.units import duration
 
@@ -128,8 +129,8 @@ def test_the_overview_shows_outliers_pauses_and_bubbles():
 @pytest.mark.parametrize("kind", ["host", "collective"])
 def test_one_stall_moves_no_tile(kind):
     def tiles(*stalls):
-        use = Inspector(gpuscope.analyze(load_run(serve(Loop(ranks=2, stalls=stalls))))).usual_use("decode")
-        return [use["busy_ns"] / use["span_ns"], use["exposed_comm_ns"]]
+        use = usual_use(Inspector(gpuscope.analyze(load_run(serve(Loop(ranks=2, stalls=stalls))))), "decode")
+        return [use.busy, use.exposed]
 
     assert tiles(Stall(kind, 500_000_000)) == pytest.approx(tiles(), rel=0.05)
 
