@@ -21,13 +21,19 @@ def read_phases(read: Callable[[Any], Recording], source: Any) -> Recording:
     except SeveralCapturesError as error:
         if len(error.captures) > 2:
             raise
-        first, second = map(read, error.captures.values())
-        if any(first.environment.get(key) != second.environment.get(key) for key in ("ranks", "gpu")):
-            raise
-        for decodes, prefills in ((first, second), (second, first)):
-            if _main_phase(decodes) is Phase.DECODE and _main_phase(prefills) in (Phase.PREFILL, Phase.MIXED):
-                return replace(decodes, _prefills=prefills)
+        if both := paired(*map(read, error.captures.values())):
+            return both
         raise
+
+
+def paired(first: Recording, second: Recording) -> Recording | None:
+    """None unless one is of decode and the other of prefill, on the same ranks and GPU."""
+    if any(first.environment.get(key) != second.environment.get(key) for key in ("ranks", "gpu")):
+        return None
+    for decodes, prefills in ((first, second), (second, first)):
+        if _main_phase(decodes) is Phase.DECODE and _main_phase(prefills) in (Phase.PREFILL, Phase.MIXED):
+            return replace(decodes, _prefills=prefills)
+    return None
 
 
 def _main_phase(recording: Recording) -> Phase | None:

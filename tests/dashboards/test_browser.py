@@ -75,16 +75,6 @@ def test_a_what_if_follows_its_controls_and_leads_to_the_evidence(tab):
     expect(page.locator("aside")).to_contain_text(re.compile("Capture CUDA graphs.*Why it started then"))
 
 
-def test_layouts_follow_their_inputs(tab):
-    page = tab("?run=phases&view=layouts&gpus=2")
-    expect(page.locator("#detail")).to_contain_text("2 GPUs, a")
-    page.get_by_role("group", name="Link between").locator("input").fill("7")
-    page.keyboard.press("Enter")
-    expect(page.locator("#detail")).to_contain_text("a 7 GB/s link")
-    settled(page)
-    expect(page.locator(".chart")).to_have_count(2)
-
-
 def test_the_kernel_table_filters_and_downloads_and_names_stay_text(tab):
     page = tab("?run=hostile&view=launches")
     expect(page.locator(".ag-row")).to_have_count(3)

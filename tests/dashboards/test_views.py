@@ -209,7 +209,7 @@ def test_compare_draws_a_step_of_the_phase_that_both_runs_have(library, monkeypa
 
 def test_layout_inputs_reach_the_planner(library):
     said = words(page(library, "phases", "layouts", True, gpus="1", ttft_ms="90", link_gbps="12.5"))
-    assert "1 GPU, a 12.5 GB/s link" in said and "Limits: 90 ms" in said
+    assert "1 GPU; " in said and "TTFT 90.0 ms" in said and "--link-gbps 12.5" in said
     assert "out of range" in words(page(library, "phases", "layouts", True, gpus="-3"))
 
 

@@ -21,6 +21,10 @@ from gpuscope.rules import Rules
 from gpuscope.units import count
 
 File = str | PathLike[str]
+UNSIZED = (
+    "A benchmarked worker counts as one GPU, so goodput may be several times too high. "
+    "Give --parallel or --measured-gpus."
+)
 _MOST_LISTED = 40
 _FLAGS = {
     "gpu": "--gpu",
@@ -89,7 +93,7 @@ def chosen_benchmarks(
         deployment = replace(deployment, weights=told.weights)  # one config serves for each quantised copy
     workers, size, deployment, said = _sized(served, deployment, gpus)
     if not (size or traced):
-        said.append("A benchmarked worker counts as one GPU. Give --parallel or --measured-gpus.")
+        said.append(UNSIZED)
     rows = rows[[each == served for each in every]].reset_index(drop=True)
     return Benchmarks(rows, served, deployment, workers, size, (*notes, *said))
 
