@@ -14,6 +14,7 @@ from dash import ALL, ClientsideFunction, Dash, Input, Output, dcc, html
 from gpuscope.dashboards import uploads
 from gpuscope.dashboards.blocks import el
 from gpuscope.dashboards.components import CONTROL_KEYS, as_component
+from gpuscope.dashboards.corrections import corrected
 from gpuscope.dashboards.guard import Guard
 from gpuscope.dashboards.library import Library
 from gpuscope.dashboards.markup import ASSETS
@@ -24,6 +25,8 @@ from gpuscope.dashboards.views.context import SHARED, Context
 _INDEX = """<!DOCTYPE html>
 <html lang="en"><head>{%metas%}<title>{%title%}</title><link rel="icon" href="assets/icon.svg">{%css%}</head>
 <body class="gpuscope">{%app_entry%}<footer>{%config%}{%scripts%}{%renderer%}</footer></body></html>"""
+# For a corrected run, before the page shows progress in its place.
+_PATIENCE_S = 0.5
 _POLICY = (
     "default-src 'self'; script-src 'self' {hashes}; style-src 'self' 'unsafe-inline'; "
     "img-src 'self' data: blob:; font-src 'self' data:; frame-ancestors 'self'; base-uri 'none'"
@@ -55,7 +58,7 @@ def create_app(library: Library, folder: Path, guard: Guard, prefix: str = "/") 
 
     @server.get("/scene")
     def scene() -> flask.Response:
-        context = _context(library, flask.request.query_string.decode(errors="replace"))
+        context = _context(library, flask.request.query_string.decode(errors="replace"), patience_s=None)
         if context.run is None or context.run.inspector is None:
             flask.abort(404)
         return flask.jsonify(timeline.scene(context))
@@ -63,6 +66,10 @@ def create_app(library: Library, folder: Path, guard: Guard, prefix: str = "/") 
     @server.post("/upload")
     def upload() -> flask.Response:
         return uploads.receive(flask.request, library, folder)
+
+    @server.post("/remove")
+    def remove() -> flask.Response:
+        return uploads.remove(flask.request, library)
 
     @server.after_request
     def restrict(response: flask.Response) -> flask.Response:
@@ -140,15 +147,14 @@ def _failed(error: Exception) -> Any:
     return as_component(el("main", stack(notice, el("a", "Back to the runs", href="?view=runs"))))
 
 
-def _context(library: Library, search: str) -> Context:
+def _context(library: Library, search: str, patience_s: float | None = _PATIENCE_S) -> Context:
     query = dict(parse_qsl(search.removeprefix("?"), keep_blank_values=True))
-    given = next((run for run in library.runs.values() if not run.sample), None)
-    if successor := library.successors.get(query.get("run", "")):
-        query["run"] = successor.name
-    run = library.runs.get(query["run"]) if "run" in query else given
+    run = library.find(query.get("run"))
+    if run and "run" in query:
+        query["run"] = run.name
     if query.get("view") not in (*VIEWS, "runs"):
         query["view"] = run.first_view if run else "runs"
-    return Context(run, query, library)
+    return Context(run and corrected(run, query, library, patience_s), query, library)
 
 
 def _under(prefix: str, application: WSGIApplication) -> WSGIApplication:

@@ -32,6 +32,8 @@ DEPLOYMENT = (
     Field("context", "Mean context", "integer", "tokens"),
 )
 
+EAGER = Field("eager", "Eager trace", "file")
+
 TARGET = (
     Field("to_batch", "New batch", "integer", "requests"),
     Field("to_context", "New context", "integer", "tokens"),
@@ -69,4 +71,4 @@ PLAN = (
     Field("seed", "Seed", "integer", "0"),
 )
 
-FIELDS: Mapping[str, Field] = {field.name: field for field in (*DEPLOYMENT, *TARGET, *PLAN)}
+FIELDS: Mapping[str, Field] = {field.name: field for field in (*DEPLOYMENT, EAGER, *TARGET, *PLAN)}

@@ -10,6 +10,7 @@ from gpuscope.dashboards.parts import absent, tags
 from gpuscope.dashboards.parts import stack as stack
 from gpuscope.dashboards.views import (
     compare,
+    deployment,
     launches,
     layouts,
     moe,
@@ -44,6 +45,7 @@ VIEWS = {
     "whatif": View("What if", whatif.page, whatif.detail),
     "sharing": View("Sharing", sharing.page, needs_trace=False),
     "layouts": View("Layouts", layouts.page, layouts.detail, needs_trace=False),
+    "deployment": View("Deployment", deployment.page, deployment.detail, needs_trace=False),
     "compare": View("Compare", compare.page),
 }
 
@@ -53,7 +55,9 @@ def draw(view: View, context: Context, part: Draw | None = None) -> Element:
     run = context.run
     if run is None:
         return runs.page(context)
-    if waiting := runs.unless_read(context, run):
+    # The form must stay while a correction is worked on, or has been refused.
+    correcting = run.original and view is VIEWS["deployment"]
+    if not correcting and (waiting := runs.unless_read(context, run)):
         return waiting
     if view.needs_trace and run.inspector is None:
         return _no_work(context)

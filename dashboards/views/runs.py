@@ -3,8 +3,9 @@
 from urllib.parse import urlencode
 
 from gpuscope.dashboards.blocks import Element, el
+from gpuscope.dashboards.forms import in_fields
 from gpuscope.dashboards.library import Run
-from gpuscope.dashboards.parts import absent, stack, tags, waiting
+from gpuscope.dashboards.parts import stack, tags, waiting
 from gpuscope.dashboards.views.context import Context
 from gpuscope.render.analysis import subject
 from gpuscope.units import count
@@ -17,6 +18,7 @@ def page(context: Context) -> Element:
         "Samples": [run for run in runs if run.sample],
     }
     asked = context.query.get("run")
+    blank = "?" + urlencode({"run": context.library and context.library.blank.name, "view": "deployment"})
     drop = el(
         ".absent.drop",
         el("strong", "Drop a trace here, all the ranks of a job, or a before and an after"),
@@ -24,6 +26,7 @@ def page(context: Context) -> Element:
             "p",
             "PyTorch profiler, Nsight Systems or rocprofv3. The copy is deleted when the server stops.",
         ),
+        el("p", "For a folder that gpuscope record wrote, choose all its files."),
         el("button.button", "Choose files"),
         el("p", role="status"),
         el("code", "gpuscope dashboard PATH"),
@@ -39,6 +42,12 @@ def page(context: Context) -> Element:
         ),
         el(".finding", f"This dashboard has no run named {asked}.") if asked and not context.run else None,
         drop,
+        el(
+            "p.note",
+            "No trace yet? ",
+            el("a", "Plan layouts from a model's config and a GPU", href=blank),
+            ".",
+        ),
         (
             (el("h3", title), el(".runs", (_entry(run) for run in group)))
             for title, group in groups.items()
@@ -50,18 +59,29 @@ def page(context: Context) -> Element:
 def _entry(run: Run) -> Element:
     recording = run.analysis.recording if run.analysis else None
     about = run.error or (subject(run.analysis) if run.analysis and run.inspector else "Click to open.")
-    return el(
+    link = el(
         "a.card",
         el("h3", run.name),
         el("p.note", tags(recording.synthetic, recording.on_cpu) if recording else None, about),
         href="?" + urlencode({"run": run.name}),
     )
+    return el(".entry", link, _removal(run))
+
+
+def _removal(run: Run) -> Element | None:
+    hint = "Delete the dashboard's copy"
+    return el("button.quiet", "Remove", data_remove=run.name, title=hint) if run.dropped_in else None
 
 
 def unless_read(context: Context, run: Run) -> Element | None:
     """Progress or an error. Asking starts the reading."""
+    if run.original and run.error:
+        what, way_out = "The deployment cannot be used", context.button("Correct it", "deployment")
+        return el(".absent", el("strong", what), el("p", in_fields(run.error)), way_out)
     if run.error:
-        return absent("That could not be opened", run.error)
+        return el(".absent", el("strong", "That could not be opened"), el("p", run.error), _removal(run))
+    if run.original and not run.ready:
+        return waiting(f"Analysing {run.name} again", "With the deployment that you gave.", "page")
     if run.ready or context.library is None:
         return None
     context.library.open(run)

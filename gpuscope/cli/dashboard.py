@@ -63,11 +63,12 @@ def dashboard(
     library.add_paths(
         paths or (), lambda each: read(each, rules, no_cache, scheduler, eager=eager, **deployed)
     )
-    if benchmarks:
-        library.add(Run(name_of(benchmarks), benchmarks=benchmarks, ready=True))
-    measured = {"measured_gpus": measured_gpus, "kv_tokens": kv_tokens, "rules": rules}
+    if untraced := benchmarks or (not paths and deployed["config"] and [deployed["config"]]):
+        library.add(Run(name_of(untraced), benchmarks=benchmarks or (), ready=True))
     for run in library.runs.values():
-        run.options, run.plan_options = _given(deployed), _given(measured)
+        run.options, run.plan_options = _given(deployed), _given({"rules": rules})
+        if run.benchmarks or not benchmarks:
+            run.plan_options |= _given({"measured_gpus": measured_gpus, "kv_tokens": kv_tokens})
     for file in filter(None, (deployed["config"], *(benchmarks or ()))):
         library.add_file(file)
     library.add_samples()

@@ -22,7 +22,7 @@ def deployment_facts(deployment: Mapping[str, Any]) -> list[str]:
     weights, cache = deployment["precision"], deployment["kv_precision"]
     words = {
         "engine": engine and f"{ENGINE_TITLES[engine]} {shorten(version or '', 24)}".strip(),
-        "model": model and f"{_parameters(model['parameters'])} parameters",
+        "model": model and f"{parameter_count(model['parameters'])} parameters",
         "precision": weights,
         "kv_precision": cache and cache != weights and f"{cache} cache",
         "parallel": deployment["parallel"],
@@ -33,5 +33,5 @@ def deployment_facts(deployment: Mapping[str, Any]) -> list[str]:
     return [each + " (a guess)" * (key in guessed) for key, each in words.items() if each]
 
 
-def _parameters(count: int) -> str:
+def parameter_count(count: int) -> str:
     return f"{count / 1e9:,.1f}B" if count >= 1e9 else f"{count / 1e6:.3g}M"
