@@ -6,7 +6,7 @@ from dataclasses import replace
 from functools import lru_cache
 from pathlib import Path
 
-from gpuscope.dashboards.fields import DEPLOYMENT, EAGER
+from gpuscope.dashboards.fields import CORRECTIONS
 from gpuscope.dashboards.forms import keywords
 from gpuscope.dashboards.library import Library, Run
 from gpuscope.deployment.deployment import Deployment
@@ -18,9 +18,9 @@ from gpuscope.results.planning_sources import with_options
 from gpuscope.results.recording import job_of
 from gpuscope.rules import load_rules
 
-CORRECTIONS = (*DEPLOYMENT, EAGER)
 # Each holds an analysis, and shares its traces with the original.
 _KEPT = 6
+_PAIRINGS = ("paired_with_eager", "unpaired_capture")
 
 
 def corrected(run: Run, query: Mapping[str, str], library: Library, patience_s: float | None = None) -> Run:
@@ -58,8 +58,9 @@ def _started(
             said = given_deployment(changed, library)
             if run.analysis is None:
                 return changed.hold(None)
-            if eager:
-                recording = library.reader(changed, eager=eager, **changed.options)(run.paths)
+            # How an eager trace is paired depends on the layout, so only then are the files read again.
+            if eager or ("parallel" in given and run.analysis.health["code"].isin(_PAIRINGS).any()):
+                recording = library.reader(changed, eager=eager or run.eager, **changed.options)(run.paths)
             else:
                 recording = with_options(run.analysis.recording, said)
                 if config := changed.options.get("config"):

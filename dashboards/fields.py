@@ -33,6 +33,7 @@ DEPLOYMENT = (
 )
 
 EAGER = Field("eager", "Eager trace", "file")
+CORRECTIONS = (*DEPLOYMENT, EAGER)
 
 TARGET = (
     Field("to_batch", "New batch", "integer", "requests"),
@@ -71,4 +72,4 @@ PLAN = (
     Field("seed", "Seed", "integer", "0"),
 )
 
-FIELDS: Mapping[str, Field] = {field.name: field for field in (*DEPLOYMENT, EAGER, *TARGET, *PLAN)}
+FIELDS: Mapping[str, Field] = {field.name: field for field in (*CORRECTIONS, *TARGET, *PLAN)}

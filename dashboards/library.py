@@ -40,6 +40,7 @@ class Run:
     benchmarks: Sequence[Path] = ()
     options: Mapping[str, Any] = field(default_factory=dict)  # what was deployed, as `plan` takes it
     plan_options: dict[str, Any] = field(default_factory=dict)  # the command line's others, for `plan`
+    eager: Path | None = None  # the command line's
     dropped_in: Path | None = None  # the folder of the copies, which the page does not show
     analysis: Analysis | None = None
     inspector: Inspector | None = None  # None if there is no device work
@@ -183,7 +184,7 @@ class Library:
             run.files = (done, total)
 
         # A dropped file is deleted when the server ends, and no copy should outlive it.
-        cache = self.cache and run.sample
+        cache = self.cache and not run.dropped_in and options.get("eager") in (None, run.eager)
         return lambda paths: load(paths, rules=self.rules, cache=cache, progress=progress, **options)
 
     @contextmanager

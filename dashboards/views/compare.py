@@ -25,7 +25,7 @@ _CHANGES = {"before_ns": "Before", "after_ns": "After", "change_ns": "Change", "
 def page(context: Context) -> Element:
     assert context.library and context.run
     known, before = context.library.runs, context.run
-    others = [run for run in known.values() if run is not before and not run.sample and run.inspector]
+    others = [run for run in known.values() if run.name != before.name and not run.sample and run.inspector]
     after = known.get(context.query.get("after", "")) or next(iter(others), None)
     names = {name: name for name in known}
     choice = el(

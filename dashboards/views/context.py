@@ -8,7 +8,7 @@ from urllib.parse import urlencode
 
 from gpuscope.analysis.devices import working_devices
 from gpuscope.dashboards.blocks import Content, Element, el
-from gpuscope.dashboards.fields import DEPLOYMENT, Field
+from gpuscope.dashboards.fields import CORRECTIONS, Field
 from gpuscope.dashboards.forms import keywords
 from gpuscope.dashboards.library import Library, Run
 from gpuscope.dashboards.timeline.inspection import Inspector
@@ -17,7 +17,7 @@ from gpuscope.results.analysis import Analysis
 from gpuscope.units import step_name
 
 # These belong to the run, and go with it from view to view. Any other parameter belongs to one view.
-SHARED = ("phase", *(each.name for each in DEPLOYMENT))
+SHARED = ("phase", *(each.name for each in CORRECTIONS))
 
 
 @dataclass(frozen=True)

@@ -6,8 +6,8 @@ from typing import Any
 import pandas as pd
 
 from gpuscope.dashboards.blocks import Content, Detail, Element, el
-from gpuscope.dashboards.corrections import CORRECTIONS, given_deployment
-from gpuscope.dashboards.fields import DEPLOYMENT
+from gpuscope.dashboards.corrections import given_deployment
+from gpuscope.dashboards.fields import CORRECTIONS, DEPLOYMENT
 from gpuscope.dashboards.forms import form, in_fields
 from gpuscope.dashboards.library import Run, name_of
 from gpuscope.dashboards.parts import card, stack, waiting
@@ -46,6 +46,8 @@ def page(context: Context) -> Element:
     facts = _facts(context, run)
     hints = {field.name: str(facts.get(field.name) or "unknown") for field in DEPLOYMENT}
     hints["config"] = name_of([run.options["config"]]) if "config" in run.options else "Choose config.json"
+    if run.eager:
+        hints["eager"] = name_of([run.eager])
     note = "An empty field keeps the value shown in it. Write a GPU like H100, and a layout like tp8ep8."
     if run.inspector:
         note += " An eager trace of the same model gives shapes and source lines inside graphs."

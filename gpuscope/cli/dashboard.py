@@ -66,7 +66,7 @@ def dashboard(
     if untraced := benchmarks or (not paths and deployed["config"] and [deployed["config"]]):
         library.add(Run(name_of(untraced), benchmarks=benchmarks or (), ready=True))
     for run in library.runs.values():
-        run.options, run.plan_options = _given(deployed), _given({"rules": rules})
+        run.options, run.plan_options, run.eager = _given(deployed), _given({"rules": rules}), eager
         if run.benchmarks or not benchmarks:
             run.plan_options |= _given({"measured_gpus": measured_gpus, "kv_tokens": kv_tokens})
     for file in filter(None, (deployed["config"], *(benchmarks or ()))):
