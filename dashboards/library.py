@@ -48,7 +48,7 @@ class Run:
     ready: bool = False
     error: str | None = None
     files: tuple[int, int] | None = None  # while it is being read: how many are done, and of how many
-    both_phases: Recording | None = None  # with the other phase's recording, where the two were made apart
+    other_phase: "Run | None" = None  # where prefill and decode were recorded apart, and opened together
     original: "Run | None" = None  # where this is that run with a URL's corrections
 
     @classmethod
@@ -62,11 +62,6 @@ class Run:
         if self.analysis or not self.ready:
             return "overview"
         return "sharing" if self.interference else "layouts"
-
-    @property
-    def plan_source(self) -> Recording | None:
-        """What `gpuscope plan` would read from the same files."""
-        return self.both_phases or (self.analysis.recording if self.analysis else None)
 
     def read(self, reader: Reader, window: str) -> Self:
         files = find_files(self.paths)
@@ -129,6 +124,8 @@ class Library:
         with self._lock:
             self.runs = {name: each for name, each in self.runs.items() if each is not run}
             self.successors = {name: each for name, each in self.successors.items() if each is not run}
+            if run.other_phase:
+                run.other_phase.other_phase = None
             if run.dropped_in and all(each.dropped_in != run.dropped_in for each in self.runs.values()):
                 shutil.rmtree(run.dropped_in, ignore_errors=True)
 
@@ -219,8 +216,8 @@ class Library:
 def _pair(runs: Sequence[Run]) -> None:
     """A recording of prefill and one of decode are two runs, but one plan."""
     recordings = [run.analysis.recording for run in runs if run.analysis and run.inspector]
-    if len(runs) == len(recordings) == 2:
-        runs[0].both_phases = runs[1].both_phases = paired(*recordings)
+    if len(runs) == len(recordings) == 2 and paired(*recordings):
+        runs[0].other_phase, runs[1].other_phase = runs[1], runs[0]
 
 
 def name_of(paths: Sequence[Path]) -> str:

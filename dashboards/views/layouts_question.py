@@ -115,7 +115,7 @@ def _runs(context: Context) -> list[Run]:
     if chosen == _NO_RUN or context.run.analysis is None:
         return []
     if not chosen:
-        return [context.run]
+        return [context.run, *filter(None, [context.run.other_phase])]
     other = context.library.runs.get(chosen.removeprefix(_WITH)) if context.library else None
     if other is None or other.inspector is None:
         raise InputError(f"“Step times from” {chosen}", "no such trace is open", "Choose again.")
@@ -130,9 +130,15 @@ def _recording(run: Run) -> Recording:
 def _sources(context: Context) -> Iterator[tuple[str, str]]:
     run = context.run
     assert run and context.library
-    yield "", "the benchmarks" if run.benchmarks else "this run"
+    twin = run.other_phase
+    yield "", "the benchmarks" if run.benchmarks else "this run" + (f" and {twin.name}" if twin else "")
     for other in context.library.runs.values():
-        if run.inspector and other.inspector and paired(_recording(run), _recording(other)):
+        if (
+            other is not twin
+            and run.inspector
+            and other.inspector
+            and paired(_recording(run), _recording(other))
+        ):
             yield _WITH + other.name, f"this run and {other.name}"
     yield _NO_RUN, "the model config and GPU alone"
 
