@@ -15,7 +15,7 @@ _GRID_ROW_PX, _GRID_HEAD_PX, _GRID_ROWS = 30, 76, 13
 # Dash needs ids that differ, also between a page and a detail that is drawn later.
 _serial = count()
 # A script starts on these when they appear. Without a new id, React would reuse the old element.
-_WIDGETS = {"data-scene", "data-poll", "data-title", "data-hints"}
+_WIDGETS = {"data-scene", "data-poll", "data-reveal", "data-title", "data-hints"}
 # What assets/routing.js reads from a control's id.
 CONTROL_KEYS = ("serial", "param", "redraws", "clears", "was")
 

@@ -5,9 +5,10 @@ import pandas as pd
 
 from gpuscope.analysis.arrays import groups, median, sum_by
 from gpuscope.analysis.frames import frame, texts
-from gpuscope.analysis.roofline import gemm_bounds
+from gpuscope.analysis.intervals import Intervals
 from gpuscope.analysis.timeline import ROLES, Phase
 from gpuscope.dashboards.timeline.inspection import Inspector
+from gpuscope.rules import Role
 from gpuscope.trace import MISSING, Ints, OpKind
 
 _BINS_IN_A_DECADE = 5
@@ -44,39 +45,18 @@ def queue_depth(inspector: Inspector, start: int, end: int, points: int) -> pd.D
     return pd.DataFrame({"time_ns": times, "ops": begun - ended})
 
 
-def roofline(inspector: Inspector, rows: Ints) -> pd.DataFrame:
-    """GEMMs by shape. Both axes are relative to the peak of their precision, so one roof serves all.
-
-    `intensity` is FLOPs per byte over the GPU's ridge point; `of_peak` is FLOP/s over its peak.
-    """
-    timeline, records = inspector.timeline, []
-    ops = timeline.ops
+def exposed_in_turn(inspector: Inspector, rows: Ints) -> int:
+    """Exposed communication on all GPUs, with each kernel from when it has its stream to itself."""
+    ops, total = inspector.timeline.ops, 0
+    moves, is_kernel = ops.plays(Role.COMMUNICATION), ops.kind == OpKind.KERNEL
     for device in groups(ops.rank[rows], ops.device[rows]):
         mine = rows[device]
-        if gpu := inspector.job.gpu_of(mine[0]):
-            bounds = gemm_bounds(timeline, mine, gpu)
-            known = (bounds.least_ns > 0) & (ops.duration[mine] > 0)
-            records.append(np.stack((mine, bounds.arithmetic_ns, bounds.memory_ns))[:, known])
-    found, arithmetic, memory = np.concatenate([np.empty((3, 0)), *records], axis=1)
-    found = found.astype(np.int64)
-    shapes = timeline.origins.shapes[found]
-    return frame(
-        [
-            {
-                "kernel": timeline.kernel(op).short,
-                "role": str(ROLES[ops.role[op]]),
-                "shapes": timeline.strings[shapes[group[0]]],
-                "count": len(group),
-                "total_ns": int(ops.duration[found[group]].sum()),
-                "intensity": arithmetic[group[0]] / memory[group[0]],
-                "of_peak": arithmetic[group[0]] / median(ops.duration[found[group]]),
-                "op": op,
-            }
-            for group in groups(ops.name[found], shapes, arithmetic)
-            for op in [int(found[group[0]])]
-        ],
-        "kernel role shapes count total_ns intensity of_peak op",
-    )
+        communication, compute = (
+            Intervals.union(ops.begin[each], ops.finish[each])
+            for each in (mine[moves[mine]], mine[is_kernel[mine] & ~moves[mine]])
+        )
+        total += communication.length - communication.shared(compute)
+    return total
 
 
 def layer_roles(inspector: Inspector, rows: Ints) -> pd.DataFrame:
@@ -105,20 +85,20 @@ def typical_layer(inspector: Inspector, step: int) -> int | None:
     return int(layers[np.argsort(ns, kind="stable")[len(ns) // 2]]) if len(layers) else None
 
 
-def kernel_variants(inspector: Inspector, short: str) -> pd.DataFrame:
-    """The full names behind a short one, each with its longest op."""
+def kernel_runs(inspector: Inspector, rows: Ints, short: str) -> pd.DataFrame:
+    """The runs of the kernel with this short name, by role, each with its longest op."""
     timeline, ops = inspector.timeline, inspector.timeline.ops
-    names = [name for name, kernel in timeline.kernels.items() if kernel.short == short]
-    rows = np.flatnonzero(np.isin(ops.name, names))
+    rows = rows[(timeline.short_names == short)[ops.name[rows]]]
     records = [
         {
             "name": timeline.strings[ops.name[mine[0]]],
+            "role": str(ROLES[ops.role[mine[0]]]),
             "count": len(mine),
             "median_ns": median(ops.duration[mine]),
             "longest_ns": int(ops.duration[mine].max()),
             "op": int(mine[np.argmax(ops.duration[mine])]),
         }
-        for group in groups(ops.name[rows])
+        for group in groups(ops.role[rows])
         for mine in [rows[group]]
     ]
-    return frame(sorted(records, key=lambda r: -r["count"]), "name count median_ns longest_ns op")
+    return frame(sorted(records, key=lambda r: -r["count"]), "name role count median_ns longest_ns op")

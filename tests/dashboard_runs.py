@@ -1,11 +1,25 @@
 """Runs for the dashboard's tests, and ways to read its pages."""
 
+import json
 import shutil
 from dataclasses import replace
 
 import numpy as np
+from model_configs import DENSE
 from simulator import SAMPLE, simulate
-from sketch import ATTENTION, DECODE, EXPERTS, GEMM, NORM, PREFILL, Sketch, load, queued
+from sketch import (
+    ACTIVATION,
+    ALL_REDUCE,
+    ATTENTION,
+    DECODE,
+    EXPERTS,
+    GEMM,
+    NORM,
+    PREFILL,
+    Sketch,
+    load,
+    queued,
+)
 
 import gpuscope
 from gpuscope.collectors.side_tables import write_table
@@ -144,3 +158,41 @@ def found(block, kind):
 
 def attributes(block, name):
     return [each.attributes[name] for each in found(block, Element) if name in each.attributes]
+
+
+def graph_replays(folder, **options):
+    """Four replays of a dense model's decode step of 8 tokens on an H100. Its GEMMs take 610 us in each."""
+    layer = [
+        (NORM, 5),
+        (GEMM, 30),
+        (ATTENTION, 20),
+        (GEMM, 20),
+        (NORM, 5),
+        (GEMM, 80),
+        (ACTIVATION, 4),
+        (GEMM, 40),
+    ]
+    sketch, now = Sketch(), 100
+    for step in range(4):
+        sketch.mark(DECODE, 10 * step, 10 * step + 5)
+        graph = sketch.call("cudaGraphLaunch", 10 * step + 1, 10 * step + 4)
+        for name, us in [*layer * 3, (NORM, 5), (GEMM, 100)]:
+            sketch.kernel(name, now, now := now + us, by=graph)
+    (folder / "config.json").write_text(json.dumps(DENSE))
+    recording = gpuscope.load(
+        sketch.write(folder / "trace.json"), config=folder / "config.json", cache=False, **options
+    )
+    run = Run.of(gpuscope.analyze(recording))
+    run.name = "replays"
+    return run
+
+
+def barely_compared():
+    """GEMMs beside an all-reduce for 1.04 ms, and attention, which never runs alone, for 8 ms."""
+    sketch, now = Sketch(), 1000
+    for place, (name, us) in enumerate([(GEMM, 100)] * 8 + [(GEMM, 130)] * 8 + [(ATTENTION, 1000)] * 8):
+        sketch.kernel(name, now, now + us, launch=4 * place)
+        if place >= 8:
+            sketch.kernel(ALL_REDUCE, now, now + us, launch=4 * place + 2, stream=20, grid=[20, 1, 1])
+        now += us + 1
+    return run_of(sketch, name="barely", window="all")

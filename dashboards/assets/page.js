@@ -50,6 +50,11 @@ window.gpuscope = (() => {
     startWidgets();
   }
 
+  // What a click on a row brings up may lie below the fold. A page that opens with it stays at its top.
+  let picked = false;
+  document.addEventListener("click", ({ target }) => (picked = Boolean(target.closest(".ag-row"))), true);
+  widget("[data-reveal]", (element) => picked && element.scrollIntoView({ block: "nearest" }));
+
   widget("[data-figure]", (element) => Plotly.newPlot(element, JSON.parse(element.dataset.figure)));
   return { widget };
 })();

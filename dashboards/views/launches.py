@@ -9,6 +9,7 @@ from gpuscope.dashboards.blocks import Detail, Element, Grid, el
 from gpuscope.dashboards.figures import axis, chart, hover, rule, time_unit
 from gpuscope.dashboards.parts import absent, bars, card, columns, ribbon, stack, tile, tiles
 from gpuscope.dashboards.tables import download, table
+from gpuscope.dashboards.views import means, roofline
 from gpuscope.dashboards.views.context import Context, Scope
 from gpuscope.trace import Ints
 from gpuscope.units import count, duration, percent
@@ -45,38 +46,44 @@ def page(context: Context) -> Element:
             "Launches", f"Overhead in {scope.name} on one rank. Time in a queue is not overhead."
         ),
         _four_parts(launches, scope.rank_steps),
+        means.against_overview(context, scope.part.devices["busy_ns"].sum() / scope.rank_steps, "busy"),
         columns(_idle(launches, scope), _queue(context, launches)),
-        columns(_lengths(context, launches, rows), _roofline(context, rows)),
+        roofline.cards(context),
+        _lengths(context, launches, rows),
         card(
             "Kernels",
             kernels,
             Detail(detail(context)),
-            note="Totals over all ranks and steps." + " Click one for its full name." * context.live,
+            note=f"Totals over {means.covered(scope)}. A kernel with several roles has a row for each."
+            + " Click one for its full name." * context.live,
             tools=download(launches.by_kernel, "kernels"),
         ),
-        _by_op(launches),
+        _by_op(launches, scope),
     )
 
 
 def detail(context: Context) -> Element:
-    variants = found.kernel_variants(context.inspector, context.query.get("kernel", ""))
+    short, scope = context.query.get("kernel", ""), context.scope
+    runs = found.kernel_runs(context.inspector, found.ops_in(context.inspector, scope.phase), short)
+    if not len(runs):
+        return el("div", el("p.note", f"{short} is not in {scope.name}.") if short else None)
     return el(
         "div",
+        el(".variant", el("h4", short), el("code.block", runs["name"].iloc[0])),
         (
             el(
                 ".variant",
-                el("code.block", each["name"]),
                 el(
                     "span.note",
-                    f"{count(each['count'], 'run')} in the trace, median {duration(each['median_ns'])}",
+                    f"As {each['role']}: {count(each['count'], 'run')}, median {duration(each['median_ns'])}",
                 ),
                 context.button(
                     f"Show the longest, {duration(each['longest_ns'])}", "timeline", op=each["op"]
                 ),
             )
-            for each in variants.head(6).to_dict("records")
+            for each in runs.to_dict("records")
         ),
-        el("p.note", f"And {len(variants) - 6} rarer variants.") if len(variants) > 6 else None,
+        data_reveal="",
     )
 
 
@@ -184,53 +191,13 @@ def _lengths(context: Context, launches: Launches, rows: Ints) -> Element:
     )
 
 
-def _roofline(context: Context, rows: Ints) -> Element:
-    points = found.roofline(context.inspector, rows)
-    if not len(points):
-        how = "Record eager torch GEMMs with their input shapes, on a GPU whose peaks gpuscope knows."
-        return card(
-            "Roofline", absent("No GEMM has known shapes", how, "torch.profiler.profile(record_shapes=True)")
-        )
-    reach = np.array([min(points["intensity"].min() / 2, 0.1), 1, max(points["intensity"].max() * 2, 10)])
-    roof = {"type": "scatter", "mode": "lines", "name": "roof", "x": reach, "y": 100 * reach.clip(max=1)}
-    traces = [roof | {"line": {"color": palette.MUTED, "width": 1.5}, "hoverinfo": "skip"}]
-    for role, mine in points.groupby("role"):
-        sizes = 7 + 15 * np.sqrt(mine["total_ns"] / points["total_ns"].max())
-        traces.append(
-            {
-                "type": "scatter",
-                "mode": "markers",
-                "name": role,
-                "x": mine["intensity"],
-                "y": 100 * mine["of_peak"],
-                "marker": {"color": palette.colour(str(role)), "size": sizes, "opacity": 0.8},
-                "customdata": [context.url("timeline", op=op) for op in mine["op"]],
-                "hovertext": [
-                    hover(
-                        p["kernel"],
-                        p["shapes"],
-                        f"{percent(p['of_peak'] / min(p['intensity'], 1))} of its roof",
-                    )
-                    for p in mine.to_dict("records")
-                ],
-            }
-        )
-    x = axis("FLOPs per byte, over the GPU's ridge point", type="log", dtick=1)
-    return card(
-        "Roofline",
-        chart(traces, x, axis("Share of peak FLOP/s (%)", type="log", dtick=1)),
-        note="GEMMs by shape, sized by their time. Left of 1, memory sets the limit.",
-        tools=download(points.drop(columns="op"), "roofline"),
-    )
-
-
-def _by_op(launches: Launches) -> Element | None:
+def _by_op(launches: Launches, scope: Scope) -> Element | None:
     if not len(launches.by_op):
         return None
     return card(
         "Overhead by the op that launched",
         table(launches.by_op, {"op": "Op", "count": "Launched", "total_ns": "Running", **_OVERHEADS}, 8),
-        note="Totals over all ranks and steps. The ops that the GPU starved for longest come first.",
+        note=f"Totals over {means.covered(scope)}. The ops that the GPU starved for longest come first.",
         tools=download(launches.by_op, "launching-ops"),
     )
 
@@ -241,6 +208,6 @@ def _cpu_ops(context: Context) -> Element:
         "Ops on the critical path",
         Grid(ops, {"name": "Op", "role": "Role", "critical_ns": "On the path"}, "kernel"),
         Detail(detail(context)),
-        note="Totals over all steps.",
+        note=f"Totals over {means.covered(context.scope)}.",
         tools=download(ops, "ops"),
     )

@@ -7,16 +7,17 @@ import pandas as pd
 
 from gpuscope.dashboards import distributions as found
 from gpuscope.dashboards import palette
-from gpuscope.dashboards.blocks import Chart, Content, Element
+from gpuscope.dashboards.blocks import Chart, Content, Element, el
 from gpuscope.dashboards.figures import axis, chart, counting_axis, hover, time_unit
 from gpuscope.dashboards.parts import absent, bars, card, columns, stack
 from gpuscope.dashboards.tables import download, table
 from gpuscope.dashboards.timeline import scenes
-from gpuscope.dashboards.views import experts
+from gpuscope.dashboards.views import experts, means
 from gpuscope.dashboards.views.context import Context
 from gpuscope.units import duration, percent
 
 _HIDDEN = "#f3cf95"
+_NOTABLY_MORE = 1.1
 
 
 def page(context: Context) -> Element:
@@ -52,14 +53,14 @@ def _layers(context: Context) -> Iterator[Content]:
         note=f"A layer of median length: layer {layer} of step {inspector.step_number(step)} on rank {rank}.",
         tools=context.button("See it in the timeline", "timeline", step=step, layer=layer),
     )
-    means = by_layer.groupby("role")["ns"].sum().sort_values(ascending=False) / by_layer["layer"].nunique()
-    wide = by_layer.pivot_table("ns", "layer", "role", fill_value=0)[means.index]
+    by_role = by_layer.groupby("role")["ns"].sum().sort_values(ascending=False) / by_layer["layer"].nunique()
+    wide = by_layer.pivot_table("ns", "layer", "role", fill_value=0)[by_role.index]
     links = [context.url("timeline", step=step, layer=each) for each in wide.index]
     yield columns(
         card(
             "Running time in a layer",
-            bars(dict(zip(means.index, means, strict=True)), means.sum(), most=10),
-            note="The mean over layers, steps and ranks. Where streams overlap, both count.",
+            bars(dict(zip(by_role.index, by_role, strict=True)), by_role.sum(), most=10),
+            note="The mean over layers, steps and ranks, outliers too. Where streams overlap, both count.",
         ),
         card(
             "Layer by layer",
@@ -140,13 +141,13 @@ def _communication(context: Context) -> Iterator[Content]:
                 kinds.assign(bus_gbps=np.array(bus, object)),
                 titles | {"bus_gbps": "Bus GB/s", "verdict": "Verdict"},
             ),
-            note="Totals over all ranks and steps.",
+            note="Totals over all ranks and steps, of every phase.",
             tools=download(kinds, "collectives"),
         ),
         card(
             "Late ranks",
             table(late, late_titles, 6),
-            note="Totals over all steps.",
+            note="Totals over all steps, of every phase.",
             tools=download(late, "late-ranks"),
         )
         if len(late)
@@ -176,10 +177,10 @@ def _exposure(context: Context) -> Element:
         }
         for name, column, fill in (
             ("exposed", "exposed_ns", palette.colour("communication")),
-            ("hidden behind compute", "hidden_ns", _HIDDEN),
+            ("beside another kernel", "hidden_ns", _HIDDEN),
         )
     ]
-    share = devices["exposed_comm_ns"].sum() / max(devices["comm_ns"].sum(), 1)
+    exposed, total = devices["exposed_comm_ns"].sum(), devices["comm_ns"].sum()
     gap = 0.65 if len(kinds) < 3 else 0.35
     return card(
         "Hidden and exposed communication",
@@ -189,8 +190,24 @@ def _exposure(context: Context) -> Element:
             axis("", showgrid=False, ticksuffix="  "),
             bargap=gap,
         ),
-        note=f"{percent(share)} is exposed: no other kernel runs beside it.",
-        tools=download(overlap, "communication"),
+        _launched_early(context, exposed),
+        means.against_overview(context, exposed / scope.rank_steps, "exposed"),
+        note=f"{duration(exposed / scope.rank_steps)} of {duration(total / scope.rank_steps)} is exposed "
+        f"({percent(exposed / max(total, 1))}): no other kernel runs beside it.",
+        tools=download(kinds[::-1].round().reset_index(), "communication"),
+    )
+
+
+def _launched_early(context: Context, exposed_ns: int) -> Element | None:
+    scope = context.scope
+    alone_ns = found.exposed_in_turn(context.inspector, found.ops_in(context.inspector, scope.phase))
+    if alone_ns <= _NOTABLY_MORE * exposed_ns:
+        return None
+    return el(
+        "p.finding",
+        "With dependent launch, a kernel starts early and waits for the one before it. That overlap counts "
+        "as hidden here, but hides little. Counting each kernel from when it has its stream to itself, "
+        f"{duration(alone_ns / scope.rank_steps)} is exposed.",
     )
 
 
@@ -214,5 +231,5 @@ def _waits(context: Context) -> Element:
     )
     frame = wide.set_axis(["transfer_ns", "wait_ns"], axis=1).rename_axis("rank").reset_index()
     return card(
-        title, _stacked(wide, "Rank", "Time in all steps", fills), note=note, tools=download(frame, "waits")
+        title, _stacked(wide, "Rank", "Time in all phases", fills), note=note, tools=download(frame, "waits")
     )

@@ -13,6 +13,8 @@ from gpuscope.dashboards.tables import download, table
 from gpuscope.dashboards.views.context import Context
 from gpuscope.interference.advice import arrangement
 from gpuscope.interference.summary import Interference
+from gpuscope.render import sharing as sentences
+from gpuscope.replay.sharing import Sharing
 from gpuscope.units import duration, percent
 
 _MOST_VICTIMS, _MOST_AGGRESSORS = 12, 7
@@ -26,7 +28,11 @@ def page(context: Context) -> Element:
     return stack(
         el(
             ".heading",
-            el("div", el("h2", "Sharing"), el("p.note", "What work that shares a GPU costs its neighbours.")),
+            el(
+                "div",
+                el("h2", "Sharing"),
+                el("p.note", "What work that shares a GPU costs its neighbours."),
+            ),
         ),
         _experiment(context, measured) if measured else None,
         _in_trace(context) if context.run.inspector else None,
@@ -69,26 +75,37 @@ def _matrix(rows: pd.DataFrame) -> Chart:
     return chart([drawn], x, y | {"autorange": "reversed"}, max(80 + 30 * len(victims), 250))
 
 
+def _costs(found: Sharing, length_ns: int) -> Element:
+    lost = waited = None
+    for _, words in sentences.cost(found, length_ns):
+        whole = found.lost_ns and not sentences.thin_evidence(found)
+        unsure = "unknown" if sentences.thin_evidence(found) else "none shown"
+        lost = tile("Lost beside neighbours", duration(found.lost_ns or 0) if whole else unsure, words)
+    if found.sm_wait_ns is not None and (on_path := found.path_sm_wait_ns) is not None:
+        words = f"{duration(on_path)} of it on the critical path ({percent(on_path / max(length_ns, 1))})"
+        waited = tile("Waiting for free SMs", duration(found.sm_wait_ns), words, "sm_wait")
+    compared = f"{duration(found.compared_ns) if found.compared_ns else 'none'} of it could be compared"
+    beside = tile("Beside a neighbour", duration(found.beside_ns), compared) if len(found.matrix) else None
+    return tiles(beside, lost, waited)
+
+
+def _caveats(found: Sharing) -> Iterator[Element]:
+    lines = [
+        *map(sentences.about_processes, found.processes.to_dict("records")),
+        sentences.thin_evidence(found),
+        *(f"No figure for {words}." for _, words in sentences.withheld(found.matrix)),
+    ]
+    return (el("p.finding", line) for line in lines if line)
+
+
 def _in_trace(context: Context) -> Iterator[Content]:
     found, path = context.analysis.sharing, context.analysis.critical_path
     if found is None or path is None:
         how = "Record work on several streams, or the processes that share a GPU as one job."
         yield card("Within this trace", absent("No op had a neighbour", how))
         return
-    costs = (
-        ("Lost beside neighbours", found.lost_ns, found.path_lost_ns, None),
-        ("Waiting for free SMs", found.sm_wait_ns, found.path_sm_wait_ns, "sm_wait"),
-    )
-    yield tiles(
-        tile(
-            name,
-            duration(ns),
-            f"{duration(critical)} on the critical path, {percent(critical / max(path.length_ns, 1))} of it",
-            shade,
-        )
-        for name, ns, critical, shade in costs
-        if ns is not None and critical is not None
-    )
+    yield _costs(found, path.length_ns)
+    yield from _caveats(found)
     matrix = found.matrix
     matrix = matrix.assign(
         aggressor=matrix["aggressor"].where(
@@ -96,11 +113,14 @@ def _in_trace(context: Context) -> Iterator[Content]:
         )
     )
     measured = matrix[matrix["slowdown"].notna()]
+    longest = matrix.sort_values("beside_ns", ascending=False)
+    longest["matched_ns"] = longest["matched_ns"].astype("Int64").where(longest["slowdown"].notna())
     how = "That needs the same kernel both alone and beside a neighbour, several times. Record more steps."
     titles = {
         "victim": "Slowed",
         "aggressor": "Beside",
         "beside_ns": "Together",
+        "matched_ns": "Compared",
         "slowdown": "Slowdown",
         "verdict": "Verdict",
     }
@@ -108,19 +128,20 @@ def _in_trace(context: Context) -> Iterator[Content]:
         card(
             "Interference within this trace",
             _matrix(measured) if len(measured) else absent("No slowdown could be measured", how),
-            note="An op's time beside a neighbour, over its time alone. Blank: not measurable.",
+            note="An op's time beside a neighbour, over its time alone. Blank: not measurable."
+            + " It rests on little: see above." * bool(sentences.thin_evidence(found)),
         ),
         card(
             "Longest together",
             table(
-                matrix.sort_values("beside_ns", ascending=False),
+                longest,
                 titles,
                 8,
                 slowdown=_TIMES,
                 verdict=lambda v: v.replace("_", " "),
             ),
-            note="Totals over all ranks and steps.",
-            tools=download(found.matrix, "interference"),
+            note="Totals over all ranks and steps, of every phase.",
+            tools=download(longest, "interference"),
         )
         if len(matrix)
         else None,
@@ -179,7 +200,7 @@ def _experiment(context: Context, run: Run) -> Iterator[Content]:
     )
     if not len(result.pairs):
         return
-    pairs = result.pairs.assign(how=_arrangements(result.pairs))
+    pairs = result.pairs.assign(how=_arrangements(result.pairs))[~result.pairs["probe"].astype(bool)]
     yield columns(_measured_matrix(context, result), _sweep(context, result))
     titles = {
         "first": "First",
@@ -192,9 +213,9 @@ def _experiment(context: Context, run: Run) -> Iterator[Content]:
     times = dict.fromkeys(("first_p99_slowdown", "second_p99_slowdown", "throughput"), _TIMES)
     yield card(
         "Every arrangement",
-        table(pairs[~pairs["probe"].astype(bool)], titles, 30, **times),
+        table(pairs, titles, 30, **times),
         note="Against each tenant alone. A throughput of 1 is no better than taking turns.",
-        tools=download(result.pairs, "arrangements"),
+        tools=download(pairs, "arrangements"),
     )
 
 
@@ -220,12 +241,13 @@ def _measured_matrix(context: Context, result: Interference) -> Element:
     rows = rows.assign(how=_arrangements(rows))
     options = rows["how"].value_counts(sort=True).index.tolist()
     place, control = _choice(context, "arrangement", options)
+    shown = rows[rows["how"] == options[place]].drop_duplicates(["victim", "aggressor"])
     return card(
         "Interference matrix",
         control,
-        _matrix(rows[rows["how"] == options[place]].drop_duplicates(["victim", "aggressor"])),
+        _matrix(shown),
         note=f"A step's median time beside a neighbour over its time alone, with {options[place]}.",
-        tools=download(result.slowdowns, "slowdowns"),
+        tools=download(shown, "slowdowns"),
     )
 
 
@@ -273,4 +295,5 @@ def _sweep(context: Context, result: Interference) -> Element:
             shapes=[rule("y", at, "limit") for at in limits],
         ),
         note=f"With {head['mode']}. Look for the most throughput where both lines are under their limit.",
+        tools=download(mine, "sweep"),
     )

@@ -17,6 +17,7 @@ if TYPE_CHECKING:
 
 Row = Mapping[Hashable, Any]
 _NOTABLE = 0.005
+_ENOUGH_COMPARED = 0.5
 _MOST_ROWS, _MOST_DETAILED_ROWS = 4, 15
 _WITHHELD = {
     "never_alone": "never seen alone",
@@ -44,10 +45,12 @@ def sharing(analysis: "Analysis", detailed: bool) -> Iterator[RenderableType]:
     if not (len(matrix) or len(waits) or len(found.processes)):
         return
     yield heading(f"Sharing the {'cores' if analysis.recording.on_cpu else 'GPU'} (totals over the window)")
-    yield from map(_processes, found.processes.to_dict("records"))
+    yield from (paragraph(about_processes(pair)) for pair in found.processes.to_dict("records"))
+    if len(matrix) and (doubt := thin_evidence(found)):
+        yield paragraph(doubt, "! ")
     if len(measured):
         yield _matrix(measured.head(_MOST_DETAILED_ROWS if detailed else _MOST_ROWS))
-    rows = [*_cost(found, path.length_ns), *_withheld(found.matrix)] if len(matrix) else []
+    rows = [*cost(found, path.length_ns), *withheld(found.matrix)] if len(matrix) else []
     rows += _waits(waits, path.length_ns, detailed)
     yield table("lw", rows) if rows else text("")
     if detailed and len(kernels := found.kernels[found.kernels["slowdown"].notna()]):
@@ -113,37 +116,45 @@ def _duration(ns: Any) -> str:
     return "-" if pd.isna(ns) else duration(ns)
 
 
-def _processes(pair: Row) -> RenderableType:
+def about_processes(pair: Row) -> str:
     words = _TURNS[pair["mode"]].format(
         overlap=duration(pair["overlap_ns"]), out=_duration(pair["switched_out_ns"])
     )
     how = "are on one GPU" if pair["evidence"] == "uuid" else "are on one GPU, to judge by their timing"
-    return paragraph(f"Ranks {pair['rank']} and {pair['other_rank']} {how}. They {words}.")
+    return f"Ranks {pair['rank']} and {pair['other_rank']} {how}. They {words}."
 
 
-def _cost(found: "Sharing", length_ns: int) -> Iterator[tuple[str, str]]:
+def thin_evidence(found: "Sharing") -> str | None:
+    """The caveat for slowdowns that rest on a small part of the time beside a neighbour."""
+    if not 0 < found.compared_ns < _ENOUGH_COMPARED * found.beside_ns:
+        return None
+    return (
+        f"Only {duration(found.compared_ns)} of the {duration(found.beside_ns)} beside a neighbour could be "
+        "compared with the same work alone. The slowdowns may not hold for the rest, so the total loss is "
+        "unknown."
+    )
+
+
+def cost(found: "Sharing", length_ns: int) -> Iterator[tuple[str, str]]:
     if found.lost_ns and found.path_lost_ns is not None:
         share = percent(found.path_lost_ns / max(length_ns, 1))
         on_path = f"{duration(found.path_lost_ns)} of it on the critical path ({share})"
         yield "lost", f"about {duration(found.lost_ns)} where a slowdown is shown, {on_path}"
-    elif found.matrix["slowdown"].notna().any():
-        yield "lost", "no slowdown stands out from the noise"
-
-
-def _withheld(matrix: pd.DataFrame) -> Iterator[tuple[str, str]]:
-    measured = matrix[matrix["slowdown"].notna()]
-    matched, beside = measured["matched_ns"].sum(), matrix["beside_ns"].sum()
-    if len(measured) and matched < 0.5 * beside:
+    elif found.compared_ns:
         yield (
-            "evidence",
-            f"{duration(matched)} of the {duration(beside)} beside a neighbour could be compared",
+            "lost",
+            "no slowdown stands out from the noise" + " in what was compared" * bool(thin_evidence(found)),
         )
+
+
+def withheld(matrix: pd.DataFrame) -> Iterator[tuple[str, str]]:
+    measured, beside = matrix[matrix["slowdown"].notna()], matrix["beside_ns"].sum()
     rows = matrix[~matrix["victim"].isin(measured["victim"])].sort_values("beside_ns", ascending=False)
     reasons = [
         f"{', '.join(alike['victim'][:3])} ({_WITHHELD[str(verdict)]})"
         for verdict, alike in rows.drop_duplicates("victim").groupby("verdict", sort=False)
     ]
-    if rows["beside_ns"].sum() >= 0.1 * beside:
+    if reasons and rows["beside_ns"].sum() >= 0.1 * beside:
         yield "no figure", "; ".join(reasons)
 
 

@@ -38,7 +38,9 @@ class Sharing:
     kernels: pd.DataFrame
     sm_waits: pd.DataFrame
     processes: pd.DataFrame
-    lost_ns: int | None  # null where no slowdown could be measured
+    beside_ns: int  # ops' time beside a neighbour
+    compared_ns: int  # the part of it on which a slowdown rests
+    lost_ns: int | None  # only where a slowdown is shown; null where none could be measured
     path_lost_ns: int | None
     sm_wait_ns: int | None  # null without a GPU
     path_sm_wait_ns: int | None
@@ -60,6 +62,8 @@ def sharing_in(job: TracedJob, window: Window, path: Path, running_ns: Ints) -> 
         kernels,
         waits,
         frame(pairs, " ".join(field.name for field in fields(ProcessPair))),
+        int(matrix["beside_ns"].sum()),
+        int(matrix["matched_ns"][matrix["slowdown"].notna()].sum()),
         int(matrix["lost_ns"].sum()) if measured else None,
         int(matrix["path_ns"].sum()) if measured else None,
         None if on_cpu else int(waits["wait_ns"].sum()),

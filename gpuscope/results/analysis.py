@@ -11,6 +11,7 @@ from gpuscope.advice.advisor import Combination, Recommendation, advise
 from gpuscope.advice.diagnosis import Diagnosis, Proposal
 from gpuscope.analysis.collectives import Collectives, summarise_collectives
 from gpuscope.analysis.efficiency.frames import part_frame, role_frame, touched_frame
+from gpuscope.analysis.efficiency.model import Efficiency
 from gpuscope.analysis.frames import frame, without_times
 from gpuscope.analysis.health import check_window
 from gpuscope.analysis.imbalance import imbalance_by_layer
@@ -60,6 +61,7 @@ class Workings:
     predictor: Predictor
     path: Path  # as recorded
     proposals: tuple[Proposal, ...]
+    efficiency: Efficiency
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -241,5 +243,5 @@ def analyze(source: Paths | Recording, *, window: str = "steps") -> Analysis:
         experts_touched=touched_frame(efficiency),
         efficiency_assumptions=efficiency.assumptions,
         stages=stages,
-        _workings=Workings(predictor, path, advice.proposals),
+        _workings=Workings(predictor, path, advice.proposals, efficiency),
     )

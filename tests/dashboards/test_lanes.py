@@ -144,15 +144,3 @@ def test_a_layer_is_the_mean_over_steps():
     inspector = run_of(queued([NORM, GEMM, ATTENTION, EXPERTS, EXPERTS] * 2, steps=3)).inspector
     table = distributions.layer_roles(inspector, distributions.ops_in(inspector, "decode"))
     assert table[table["role"] == "expert_gemm"]["ns"].tolist() == [200 * US] * 2
-
-
-def test_the_roofline_places_a_gemm_by_its_shapes():
-    sketch = Sketch()
-    shapes = {"Input Dims": [[4096, 4096]] * 2, "Input type": ["c10::BFloat16"] * 2}
-    sketch.span("cpu_op", "aten::mm", 0, 9, **shapes)
-    sketch.kernel(GEMM, 10, 288, 1)
-    inspector = run_of(sketch).inspector
-    gpu = inspector.job.rules.gpu(sketch.header["deviceProperties"][0]["name"])
-    [point] = distributions.roofline(inspector, np.arange(1)).itertuples()
-    assert point.of_peak == pytest.approx(2 * 4096**3 / 278e-6 / (gpu.bf16_tflops * 1e12))
-    assert point.intensity == pytest.approx(4096 / 3 / (gpu.bf16_tflops / gpu.memory_tbps))
