@@ -11,14 +11,12 @@ from gpuscope.render.advice import change_title, late_changes, step_change, why_
 from gpuscope.render.serving import answer, grounds
 from gpuscope.results.analysis import proposals_of
 
-_IN_FULL = 2
-
 
 def changes(context: Context) -> Element:
     analysis = context.analysis
     places = {proposal.title: place for place, proposal in enumerate(proposals_of(analysis))}
     items = [
-        _recommendation(context, each, places.get(each.title), number < _IN_FULL)
+        _recommendation(context, each, places.get(each.title), number == 0)
         for number, each in enumerate(analysis.recommendations)
     ]
     shown = analysis.advice.to_dict("records")
@@ -31,12 +29,12 @@ def changes(context: Context) -> Element:
         words, instead = why_nothing(analysis)
         button = context.button(f"See {instead[0]}", "whatif") if instead else None
         items.append(el(".stack", el("p", words), el(".actions", button)))
-    over = " Gains are over all phases." * (len(context.scopes) > 1)
+    over = ", over all phases" * (len(context.scopes) > 1)
     frame = pd.DataFrame(shown, columns=analysis.advice.columns, dtype=object)
     return card(
         "What to change",
         items,
-        note=f"Predicted by replaying the trace with the change made, and without the profiler.{over}",
+        note=f"Predicted by replaying the trace without the profiler{over}.",
         tools=download(frame, "recommendations") if shown else None,
     )
 

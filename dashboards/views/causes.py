@@ -30,7 +30,7 @@ def cards(context: Context) -> Iterator[Element]:
         ribbons({"As recorded": recorded, "Without the profiler": causes}),
         el("h4", "Without the profiler"),
         bars(causes, path.length_ns / steps, label=lambda cause: (cause, el("span.note", meanings[cause]))),
-        note="Each nanosecond has one cause." + " Means, where the tiles have medians." * (scope.steps > 1),
+        note="Means, where the tiles have medians." if scope.steps > 1 else "Each nanosecond has one cause.",
         tools=(
             context.button("See it in the timeline", "timeline", step=step),
             download(pd.DataFrame(shown), "causes"),

@@ -1,4 +1,4 @@
-"""The Overview's tiles: the step, what a GPU does in it, and the best change."""
+"""The Overview's tiles: the step, what a GPU does in it, and the first change."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
@@ -44,7 +44,7 @@ def figures(context: Context, first: bool = False) -> Element:
         ns = scope.part.critical_path.length_ns
         recorded = tile("Window", duration(ns), "first op to last, as recorded")
         unprofiled = tile("Without the profiler", duration(scope.part.unprofiled_path.length_ns), "estimated")
-    whole_run = (gaps.idle(context), _best_change(context)) if first else None
+    whole_run = (gaps.idle(context), _first_change(context)) if first else None
     return tiles(recorded, unprofiled, _use(context, ns), whole_run)
 
 
@@ -66,12 +66,12 @@ def _use(context: Context, step_ns: int) -> Iterator[Element]:
         )
 
 
-def _best_change(context: Context) -> Element | None:
+def _first_change(context: Context) -> Element | None:
     best = next((each for each in context.analysis.recommendations if not each.lengthens_step), None)
     if best is None:
         return None
-    over = " over all phases" * (len(context.scopes) > 1)
-    return tile("Best single change", f"{best.speedup:.2f}x", f"predicted{over}: {change_title(best)}")
+    over = " in all" * (len(context.scopes) > 1)
+    return tile("First change", f"{best.speedup:.2f}x", f"predicted{over}: {change_title(best)}")
 
 
 def usual_use(inspector: Inspector, phase: str | None) -> Use:

@@ -3,6 +3,7 @@
 import pandas as pd
 
 from gpuscope.dashboards.blocks import Content, Element, el
+from gpuscope.dashboards.forms import in_fields
 from gpuscope.dashboards.palette import colour
 from gpuscope.dashboards.parts import card, swatch
 from gpuscope.dashboards.tables import download
@@ -33,9 +34,13 @@ def roles(context: Context) -> Element | None:
         return card(title, missing) if missing else None
     small = own["time_ns"] < _SMALL * own["time_ns"].sum()
     small &= small.sum() > 2
-    columns, longest = HEADROOM | {"best measured": BEST["best"]}, own["time_ns"].max()
+    columns, longest = (
+        HEADROOM | {"best measured": BEST["best"]},
+        own[["time_ns", "best_ns"]].astype(float).max().max(),
+    )
     measured, parts = own.dropna(subset=["best_ns"]), _own(context, analysis.parts)
     notes = [*analysis.efficiency_assumptions, *touched(_own(context, analysis.experts_touched))]
+    notes = list(map(in_fields, notes)) if context.live else notes
     notes += filter(None, [offer_tables(analysis)])
     return card(
         title,

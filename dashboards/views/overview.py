@@ -17,6 +17,8 @@ from gpuscope.render.deployment import deployment_facts
 from gpuscope.render.server import by_the_engine
 from gpuscope.units import count, duration, numbers, step_name
 
+_FEW_CHANGES = 2
+
 
 def page(context: Context) -> Element:
     return stack(summary(context), _step_times_card(context), gauges.summary(context), _environment(context))
@@ -29,8 +31,9 @@ def summary(context: Context) -> Iterator[Content]:
         analysis.health[analysis.health["code"] != "outlier_steps"], len(analysis.recording.ranks)
     )
     left: list[Content] = [*causes.cards(context)]
-    right: list[Content] = [gaps.pipeline(context), advice.changes(context), advice.fuse_or_split(context)]
-    (left if len(analysis.recommendations) > 1 else right).append(doubts)  # the shorter column
+    right: list[Content] = [gaps.pipeline(context), advice.changes(context)]
+    shorter = left if len(analysis.recommendations) > _FEW_CHANGES else right
+    shorter += [advice.fuse_or_split(context), doubts]
     answer = _verdict(context), headline.figures(context, first=True), columns(stack(left), stack(right))
     shared = gaps.late_ranks(context), gaps.outliers(context), engine.metrics(context)
     if context.live or len(context.scopes) == 1:
