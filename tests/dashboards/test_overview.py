@@ -92,7 +92,8 @@ def test_each_change_leads_to_a_what_if_with_its_figure(real):
     tried = 0
     for change in of_class(overview(run), "change"):
         for link in (link for link in attributes(change, "href") if "view=whatif" in link):
-            said = words(draw(VIEWS["whatif"], replace(context_of(run), query=dict(parse_qsl(link[1:])))))
+            context = replace(context_of(run), query=dict(parse_qsl(link[1:])))
+            said = words(of_class(draw(VIEWS["whatif"], context), "tiles")[0])
             gain, after = words(change).split()[0], re.search(r"→ (\S+ \w+)", words(change))
             assert gain in said and (not after or after[1] in said), words(change)
             tried += 1
