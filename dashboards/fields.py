@@ -38,7 +38,12 @@ CORRECTIONS = (*DEPLOYMENT, EAGER)
 TARGET = (
     Field("to_batch", "New batch", "integer", "requests"),
     Field("to_context", "New context", "integer", "tokens"),
-    Field("to_precision", "New weights", "choice", choices=("bf16", "fp8", "fp8-experts", "fp4", "int4")),
+    Field(
+        "to_precision",
+        "New weights",
+        "choice",
+        choices=("bf16", "fp8", "fp8-experts", "int8", "fp4", "fp4-experts", "int4", "int4-experts"),
+    ),
     Field("to_parallel", "New layout", "text", "tp4ep4"),
     Field("to_gpu", "New GPU", "text", "B200"),
 )

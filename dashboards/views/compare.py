@@ -36,8 +36,10 @@ def page(context: Context) -> Element:
         ),
     )
     if after is None:
-        how = "Record the same workload after a change and open both, or choose a sample above."
-        return stack(choice, absent("There is no second run", how, "gpuscope dashboard BEFORE AFTER"))
+        how = el(
+            "p", "Choose one above, or ", context.link("add a recording", "runs"), " of the same workload."
+        )
+        return stack(choice, el(".absent", el("strong", "There is no second run"), how))
     if waiting := runs.unless_read(context, after):
         return stack(choice, waiting)
     if after.analysis is None:
@@ -68,6 +70,8 @@ def summary(
     lines = (el("h1", verdict(phase).replace("->", "\N{RIGHTWARDS ARROW}")) for phase in phases)
     note = el("p.note", tags(comparison.synthetic, comparison.on_cpu), "Medians over the steps, as recorded.")
     yield el(".heading", el("div", lines, note), switch)
+    # These qualify the headline, so they come before the tables.
+    yield overview.health(caveats(comparison.health), 1)
     shared = [phase for phase in phases if pd.notna(phase["change_ns"])]
     for phase in [each for each in shared if each["phase"] == only] or shared:
         causes, roles, kernels = (
@@ -85,14 +89,10 @@ def summary(
             table(kernels, {"name": "Kernel", **_CHANGES}, change_ns=_signed),
             tools=download(kernels, "kernel-changes"),
         )
-    environment, health = comparison.environment, caveats(comparison.health)
+    environment = comparison.environment
     differences = table(environment, {"key": "Setting", "before": "Before", "after": "After"}, 30)
-    yield columns(
-        card("Differences in environment", differences, tools=download(environment, "environment"))
-        if len(environment)
-        else None,
-        overview.health(health, 1),
-    )
+    if len(environment):
+        yield card("Differences in environment", differences, tools=download(environment, "environment"))
 
 
 def _changes(title: str, frame: pd.DataFrame, key: str) -> Element:

@@ -1,24 +1,30 @@
 """Changes to switch on and off, replayed together."""
 
 from collections.abc import Iterator
+from typing import Any
 
-from gpuscope.advice.diagnosis import Proposal
-from gpuscope.dashboards.blocks import Content, Control, Detail, Element, el
-from gpuscope.dashboards.palette import colour
-from gpuscope.dashboards.parts import card, ribbons, stack, swatch, tags, tile, tiles
+from gpuscope.dashboards.blocks import Content, Detail, Element, el
+from gpuscope.dashboards.fields import TARGET
+from gpuscope.dashboards.forms import form, in_fields
+from gpuscope.dashboards.parts import absent, card, ribbons, stack, tags, tile, tiles
 from gpuscope.dashboards.tables import download, table
 from gpuscope.dashboards.timeline import scenes
+from gpuscope.dashboards.views import batch_curve, choices, overview
 from gpuscope.dashboards.views.context import Context
-from gpuscope.replay.costs import Edit
-from gpuscope.replay.edits.scale import scale, speed_up_link
-from gpuscope.results.analysis import proposals_of
-from gpuscope.results.prediction import Prediction, predict, replayed_in
-from gpuscope.rules import Role
-from gpuscope.units import duration, step_name
+from gpuscope.errors import InputError
+from gpuscope.render.prediction import gains, headline, memory_fit, resized, throughput
+from gpuscope.results.changes import Changes
+from gpuscope.results.prediction import Prediction, replayed_in
+from gpuscope.units import count, duration, step_name
 
-_ROLE_SLIDERS = 4
-_TIME_MARKS = {0: "0", 0.5: "0.5x", 1: "1x", 1.5: "1.5x", 2: "2x"}
-_LINK_MARKS = {0.25: "0.25x", 1: "1x", 2: "2x", 3: "3x", 4: "4x"}
+_PHASES = {
+    "phase": "Phase",
+    "steps": "Steps",
+    "baseline_step_ns": "Recorded",
+    "predicted_step_ns": "Predicted",
+    "baseline_unprofiled_ns": "Without the profiler",
+    "unprofiled_ns": "Predicted without it",
+}
 
 
 def page(context: Context) -> Element:
@@ -26,143 +32,75 @@ def page(context: Context) -> Element:
         "What if", "The trace is replayed with all the chosen changes, so no gain counts twice."
     )
     if not context.live:
-        chosen = el(
-            "p", el("strong", "Changes: "), "; ".join(each.title for each in _chosen(context).values())
-        )
-        return stack(heading, chosen, detail(context))
-    return stack(
-        heading,
-        el(
-            ".split.reversed",
-            el("aside", stack(_switches(context), _sliders(context))),
-            Detail(detail(context)),
-        ),
-    )
+        titles = "; ".join(each.title for each in choices.recommended(context).values())
+        return stack(heading, el("p", el("strong", "Changes: "), titles or "none"), detail(context))
+    aside = el("aside", stack(choices.switches(context), choices.sliders(context)))
+    return stack(heading, el(".split.reversed", aside, stack(_target(context), Detail(detail(context)))))
 
 
 def detail(context: Context) -> Element:
-    prediction = predict(context.analysis.recording, context.inspector.predictor, list(_edits(context)))
+    try:
+        changes = choices.changes(context)
+        prediction = choices.bench(context).predict(changes)
+    except InputError as error:
+        return _refusal(context, error)
+    summary, *causes = outcome(prediction, context.scope.phase)
     return stack(
-        outcome(prediction, context.scope.phase),
+        summary,
+        batch_curve.curve(context, changes, prediction),
+        causes,
         _paths(context, prediction),
         _evidence(context),
-        assumptions(prediction),
+        assumptions(prediction, context.live) if context.live or changes != Changes() else None,
+        _command(context, changes) if context.live and changes != Changes() else None,
+        overview.health(prediction.health, len(context.analysis.recording.ranks)) if context.live else None,
     )
 
 
-def _chosen(context: Context) -> dict[int, Proposal]:
-    """At first, the best change; in a file, which has no switches, the whole plan."""
-    analysis = context.analysis
-    proposals = dict(enumerate(proposals_of(analysis)))
-    if "on" in context.query:
-        return {
-            place: each for place, each in proposals.items() if str(place) in context.query["on"].split(",")
-        }
-    if analysis.plan and not context.live:
-        return {place: each for place, each in proposals.items() if each.title in analysis.plan.changes}
-    return {
-        place: each
-        for place, each in proposals.items()
-        if place == 0 and each.title not in analysis.within_noise
-    }
+def _target(context: Context) -> Element:
+    title = "Another batch, context, precision, layout or GPU"
+    try:
+        hints = choices.as_recorded(context)
+    except InputError as error:
+        # A value that came with a link must stay in reach, to be cleared.
+        given = [each for each in TARGET if context.query.get(each.name)]
+        fields = form(given, context.query, "detail") if given else None
+        return card(title, el("p.note", "Not for this run: ", _why(context, error)), fields)
+    return card(title, form(TARGET, context.query, "detail", hints))
 
 
-def _roles(context: Context) -> list[str]:
-    """Those with the most time on the path, then those that could come onto it."""
-    analysis = context.analysis
-    on_path = analysis.total.unprofiled_path.role_ns if analysis.total else {}
-    running = [role for ns in analysis.devices["role_ns"] for role in sorted(ns, key=lambda role: -ns[role])]
-    return [role for role in dict.fromkeys([*on_path, *running]) if role != Role.COMMUNICATION][
-        :_ROLE_SLIDERS
-    ]
+def _why(context: Context, error: InputError) -> Content:
+    link = None if context.analysis.recording.on_cpu else context.link("Open the deployment", "deployment")
+    return in_fields(f"{error.cause}. {error.remedy} "), link
 
 
-def _factors(context: Context) -> dict[str, float]:
-    marks = dict.fromkeys(_roles(context), _TIME_MARKS) | (
-        {"link": _LINK_MARKS} if len(context.analysis.overlap) else {}
-    )
-    found = {name: context.number(name, min(each), max(each)) for name, each in marks.items()}
-    return {name: 1 if factor is None else factor for name, factor in found.items()}
-
-
-def _edits(context: Context) -> Iterator[tuple[str, Edit]]:
-    job = context.inspector.job
-    yield from ((proposal.kind, proposal.edit) for proposal in _chosen(context).values())
-    for name, factor in _factors(context).items():
-        if factor != 1:
-            yield (
-                name,
-                speed_up_link(job, factor) if name == "link" else scale(job, f"role:{name}", factor),
-            )
-
-
-def _switches(context: Context) -> Element:
-    analysis = context.analysis
-    gains = {each.title: f"{each.speedup:.2f}x" for each in analysis.recommendations}
-    gains |= {
-        title: f"{gain:.2f}x" + ", within noise" * (gain >= 1)
-        for title, gain in analysis.within_noise.items()
-    }
-    options = {
-        str(place): f"{each.title} ({gains[each.title]})" for place, each in enumerate(proposals_of(analysis))
-    }
-    if not options:
-        return card("Changes", el("p.note", "No rule found anything to change in this trace."))
-    switches = Control("switch", "on", ",".join(map(str, _chosen(context))), "detail", options)
-    return card("Changes", switches, note="In brackets, what each gains alone.")
-
-
-def _sliders(context: Context) -> Element:
-    sliders = [
-        el(
-            ".slider",
-            el(
-                ".label",
-                swatch(colour("communication" if name == "link" else name)),
-                "link bandwidth" if name == "link" else f"{name} time",
-            ),
-            Control("slider", name, factor, "detail", _LINK_MARKS if name == "link" else _TIME_MARKS),
-        )
-        for name, factor in _factors(context).items()
-    ]
-    return card("Faster or slower parts", sliders, tools=context.link("Reset all", "whatif", on=""))
+def _refusal(context: Context, error: InputError) -> Element:
+    if error.source == context.analysis.recording.source:
+        return el(".absent", el("strong", "This run cannot be rescaled"), el("p", _why(context, error)))
+    return absent(in_fields(f"{error.source}: {error.cause}"), in_fields(error.remedy))
 
 
 def outcome(prediction: Prediction, phase: str | None) -> Iterator[Content]:
-    phases = prediction.phases
-    name, before, after = "window, as recorded", prediction.baseline_ns, prediction.predicted_ns
-    for each in phases[phases["phase"] == phase].to_dict("records"):
-        name, before, after = (
-            f"median {step_name(each['phase'])}, without the profiler",
-            each["baseline_unprofiled_ns"],
-            each["unprofiled_ns"],
+    phases, rows = prediction.phases, prediction.to_dict()["phases"]
+    mine = next((each for each in rows if each["phase"] == phase), None)
+    # Step times say nothing of a gain where tokens or GPUs change, so such a phase takes the tiles.
+    grown = next((each for each in (mine, *rows) if each and resized(each)), None)
+    memory = prediction.memory
+    yield stack(
+        el("h3", headline(prediction)) if grown or (memory and memory.fits is False) else None,
+        _resized_tiles(grown) if grown else _tiles(prediction, mine),
+        el(
+            "div",
+            (el("p", f"A {step_name(each['phase'])}: ", throughput(each)) for each in rows if resized(each)),
+            el("p", memory_fit(memory)),
         )
-    change = (
-        "no change"
-        if after == before
-        else f"{duration(abs(after - before))} {'less' if after < before else 'more'}"
+        if memory
+        else None,
     )
-    yield tiles(
-        tile("Before", duration(before), name),
-        tile("Predicted", duration(after), change),
-        tile(
-            "Speedup, end to end",
-            f"{prediction.speedup:.2f}x",
-            f"between {prediction.low:.2f}x and {prediction.high:.2f}x",
-        ),
-    )
-    titles = {
-        "phase": "Phase",
-        "steps": "Steps",
-        "baseline_step_ns": "Recorded",
-        "predicted_step_ns": "Predicted",
-        "baseline_unprofiled_ns": "Without the profiler",
-        "unprofiled_ns": "Predicted without it",
-    }
     yield card(
         "Critical path by cause",
         ribbons({"recorded": prediction.baseline_cause_ns, "predicted": prediction.predicted_cause_ns}),
-        table(phases, titles) if len(phases) > 1 else None,
+        table(phases, _PHASES) if len(phases) > 1 else None,
         note="With the profiler's cost, as a second recording would show it."
         + " Over all steps." * bool(len(phases)),
         tools=(
@@ -170,6 +108,38 @@ def outcome(prediction: Prediction, phase: str | None) -> Iterator[Content]:
             download(phases, "prediction") if len(phases) else None,
         ),
     )
+
+
+def _tiles(prediction: Prediction, phase: dict[str, Any] | None) -> Element:
+    name, before, after = "window, as recorded", prediction.baseline_ns, prediction.predicted_ns
+    if phase:
+        name = f"median {step_name(phase['phase'])}, without the profiler"
+        before, after = phase["baseline_unprofiled_ns"], phase["unprofiled_ns"]
+    change = f"{duration(abs(after - before))} {'less' if after < before else 'more'}"
+    change = ("no change" if after == before else change) + (f" ({_range(phase)})" if phase else "")
+    between = f"between {prediction.low:.2f}x and {prediction.high:.2f}x"
+    return tiles(
+        tile("Before", duration(before), name),
+        tile("Predicted", duration(after), change),
+        tile("Speedup, end to end", f"{prediction.speedup:.2f}x", between),
+    )
+
+
+def _resized_tiles(phase: dict[str, Any]) -> Element:
+    gain, low, high = gains(phase)
+    before = (
+        f"{step_name(phase['phase'])} of {count(phase['baseline_tokens'], 'token')}, without the profiler"
+    )
+    after = f"for {count(phase['tokens'], 'token')} ({_range(phase)})"
+    return tiles(
+        tile("Before", duration(phase["baseline_unprofiled_ns"]), before),
+        tile("Predicted", duration(phase["unprofiled_ns"]), after),
+        tile("Tokens a second for each GPU", f"{gain:.2f}x", f"between {low:.2f}x and {high:.2f}x"),
+    )
+
+
+def _range(phase: dict[str, Any]) -> str:
+    return f"{duration(phase['unprofiled_low_ns'])} to {duration(phase['unprofiled_high_ns'])}"
 
 
 def _paths(context: Context, prediction: Prediction) -> Element:
@@ -215,14 +185,20 @@ def _evidence(context: Context) -> Element | None:
             ),
             el("p.fix", proposal.fix.text) if proposal.fix else None,
         )
-        for place, proposal in _chosen(context).items()
+        for place, proposal in choices.recommended(context).items()
     ]
     return card("Evidence, and how to make the change", items) if items else None
 
 
-def assumptions(prediction: Prediction) -> Element:
+def _command(context: Context, changes: Changes) -> Element:
+    if changes.proposals:
+        titles = " or ".join(f"“{each.title}”" for each in changes.proposals)
+        words = f"No option of gpuscope whatif does just {titles}. gpuscope analyze gives each one's gain."
+        return card("On the command line", el("p.note", words))
+    return card("On the command line", el("p.fix", el("code", choices.command_line(context, changes))))
+
+
+def assumptions(prediction: Prediction, live: bool = False) -> Element:
     if notes := (*prediction.assumptions, *prediction.caveats):
-        return card("Assumptions", el("ul", (el("li", note) for note in notes)))
-    return el(
-        ".absent", el("strong", "Nothing is changed yet"), el("p", "Switch a change on, or move a slider.")
-    )
+        return card("Assumptions", el("ul", (el("li", in_fields(each) if live else each) for each in notes)))
+    return absent("Nothing is changed yet", "Switch a change on, move a slider, or fill in a field.")

@@ -213,7 +213,7 @@ def _plan(
     for proposal in [*ranked[1:], *dropped]:
         if not _fits(chosen, proposal):
             continue
-        together = predictor.time(predictor.replay([p.edit for p in (*chosen, proposal)]))
+        together = predictor.time(predictor.replay(cuda_graph.together(predictor.job, [*chosen, proposal])))
         adds = timing.steady_ns / max(together.steady_ns, 1) - 1
         late = proposal not in ranked
         if adds > (_LEAST_GAIN if late else _LEAST_ADDED) and (
@@ -222,7 +222,7 @@ def _plan(
             chosen, timing = [*chosen, proposal], together
     if len(chosen) == 1:
         return None
-    gain = predictor.gain([proposal.edit for proposal in chosen], timing)
+    gain = predictor.gain(cuda_graph.together(predictor.job, chosen), timing)
     return Combination(tuple(p.title for p in chosen), gain.speedup, gain.low, gain.high, *_best_phase(gain))
 
 

@@ -1,14 +1,16 @@
 """Capture a graph: the device starves for launches."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 
 from gpuscope.advice.diagnosis import Diagnosis, Proposal
 from gpuscope.analysis.arrays import at, marked
 from gpuscope.analysis.timeline import CallKind, Phase
+from gpuscope.replay.costs import Edit
 from gpuscope.replay.edges import Cause
 from gpuscope.replay.edits.graphs import capture_graphs, plan_capture
+from gpuscope.replay.job import TracedJob
 from gpuscope.trace import Ints, Mask
 from gpuscope.units import numbers, percent
 
@@ -49,6 +51,17 @@ def propose(diagnosis: Diagnosis) -> Iterator[Proposal]:
     yield Proposal(
         "cuda_graph", "Capture CUDA graphs", capture_graphs(diagnosis.job, capture), evidence, fix, rows
     )
+
+
+def together(job: TracedJob, proposals: Sequence[Proposal]) -> list[Edit]:
+    """Their edits. A sync that one of them removes no longer ends a graph."""
+    removed = [each.removes for each in proposals if each.removes is not None]
+    return [
+        capture_graphs(job, plan_capture(job, np.logical_or.reduce(removed)))
+        if removed and each.kind == "cuda_graph"
+        else each.edit
+        for each in proposals
+    ]
 
 
 def _captured_size(size: int) -> int:

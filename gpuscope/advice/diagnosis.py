@@ -29,7 +29,7 @@ from gpuscope.rules.choosing import Facts, Fix, Value
 from gpuscope.serving.disaggregation import Estimate
 from gpuscope.serving.stalls import Stalls, find_stalls, serves
 from gpuscope.serving.steps import WorkerSteps, worker_steps
-from gpuscope.trace import MISSING, Ints
+from gpuscope.trace import MISSING, Ints, Mask
 from gpuscope.units import count, percent
 
 
@@ -48,6 +48,8 @@ class Proposal:
     caveats: tuple[str, ...] = ()
     swaps: bool = False  # it puts other kernels in place of `ops`, so two that share ops are alternatives
     brings: Mapping[str, Value] = field(default_factory=dict)  # facts that then hold
+    removes: Mask | None = None  # the calls that it takes away, which then end no graph
+    weights: str | None = None  # the format, where the change is that of `--to-precision`
 
 
 @dataclass(frozen=True)

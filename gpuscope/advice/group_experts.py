@@ -37,4 +37,5 @@ def propose(diagnosis: Diagnosis) -> Iterator[Proposal]:
         evidence,
         diagnosis.fix("group_experts"),
         gemms,
+        removes=loops.calls,
     )

@@ -44,7 +44,15 @@ def propose(diagnosis: Diagnosis) -> Iterator[Proposal]:
         caveats = (ACCURACY, _SLOWER_PREFILL) if lower is INT4 else (ACCURACY,)
         title, edit = f"Serve the weights in {lower.name.upper()}", move.edit(" ".join(sources(move)))
         yield Proposal(
-            KIND, title, edit, evidence_of(changes), fix, ops_of(changes), caveats=caveats, swaps=True
+            KIND,
+            title,
+            edit,
+            evidence_of(changes),
+            fix,
+            ops_of(changes),
+            caveats=caveats,
+            swaps=True,
+            weights=lower.name,
         )
 
 

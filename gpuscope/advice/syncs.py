@@ -37,6 +37,7 @@ def propose(diagnosis: Diagnosis) -> Iterator[Proposal]:
                 evidence,
                 diagnosis.fix(key),
                 delayed[delayed >= 0],
+                removes=chosen,
             )
 
 

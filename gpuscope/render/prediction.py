@@ -16,18 +16,7 @@ if TYPE_CHECKING:
 
 def report(prediction: "Prediction") -> Iterator[RenderableType]:
     phases = prediction.to_dict()["phases"]
-    resized = [each for each in phases if _resized(each)]
-    headline = f"speedup: {speedup(prediction.speedup, prediction.low, prediction.high)}"
-    if resized:
-        first = resized[0]
-        gains = (
-            first[f"tokens_per_gpu_s{end}"] / first["baseline_tokens_per_gpu_s"]
-            for end in ("", "_low", "_high")
-        )
-        headline = f"tokens a second for each GPU, in a {step_name(first['phase'])}: {speedup(*gains)}"
-    if prediction.memory and prediction.memory.fits is False:
-        headline += ", but it does not fit in memory"
-    yield text(f"{label(prediction.synthetic, prediction.on_cpu)}Predicted {headline}", "bold")
+    yield text(label(prediction.synthetic, prediction.on_cpu) + headline(prediction), "bold")
     for each in phases:
         old, new, low, high = (
             duration(each[f"{key}_ns"])
@@ -35,10 +24,10 @@ def report(prediction: "Prediction") -> Iterator[RenderableType]:
         )
         name = step_name(each["phase"])
         yield text(f"Without the profiler, a {name} goes from {old} to {new} ({low} to {high}).")
-        if each in resized:
-            yield paragraph(_throughput(each), "")
+        if resized(each):
+            yield paragraph(throughput(each), "")
     if prediction.memory:
-        yield text(_memory(prediction.memory))
+        yield text(memory_fit(prediction.memory))
     yield heading("Under the profiler")
     rows = [
         (
@@ -59,12 +48,28 @@ def report(prediction: "Prediction") -> Iterator[RenderableType]:
     yield from doubts(prediction.health, 1)
 
 
-def _resized(phase: dict[str, Any]) -> bool:
+def headline(prediction: "Prediction") -> str:
+    words = f"speedup: {speedup(prediction.speedup, prediction.low, prediction.high)}"
+    if first := next(filter(resized, prediction.to_dict()["phases"]), None):
+        words = f"tokens a second for each GPU, in a {step_name(first['phase'])}: {speedup(*gains(first))}"
+    if prediction.memory and prediction.memory.fits is False:
+        words += ", but it does not fit in memory"
+    return f"Predicted {words}"
+
+
+def gains(phase: dict[str, Any]) -> list[float]:
+    """In tokens a second for each GPU: the likely one, the low and the high."""
+    return [
+        phase[f"tokens_per_gpu_s{end}"] / phase["baseline_tokens_per_gpu_s"] for end in ("", "_low", "_high")
+    ]
+
+
+def resized(phase: dict[str, Any]) -> bool:
     """A ratio of step times then says nothing of a gain."""
     return any(phase[key] != phase[f"baseline_{key}"] for key in ("tokens", "gpus"))
 
 
-def _throughput(phase: dict[str, Any]) -> str:
+def throughput(phase: dict[str, Any]) -> str:
     old, new = (
         f"{count(phase[f'{side}tokens'], 'token')} on {count(phase[f'{side}gpus'], 'GPU')}"
         for side in ("baseline_", "")
@@ -76,7 +81,7 @@ def _throughput(phase: dict[str, Any]) -> str:
     )
 
 
-def _memory(memory: "Memory") -> str:
+def memory_fit(memory: "Memory") -> str:
     verdict = {
         True: "It fits in memory",
         False: "It does not fit in memory",

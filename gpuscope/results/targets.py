@@ -20,11 +20,12 @@ from gpuscope.replay.costs import Edit
 from gpuscope.replay.edits.target.edit import Move
 from gpuscope.replay.edits.target.setting import Target
 from gpuscope.replay.edits.target.sources import ACCURACY, sources
+from gpuscope.replay.job import TracedJob
 from gpuscope.replay.predict import Predictor
 from gpuscope.rules import Gpu, Role, Rules
 from gpuscope.units import count, duration, step_name
 
-_MOST_BATCH, _MOST_CONTEXT = 2**16, 2**24
+MOST_BATCH, _MOST_CONTEXT = 2**16, 2**24
 _EXPERTS = "-experts"
 _WORTH_A_CAVEAT = 0.03
 # By default, vLLM and SGLang give one rank no more prompt tokens in a step.
@@ -61,7 +62,7 @@ def read_target(
         remedy = f"Name one of {', '.join(kinds)}." if kinds else "Add them with --rules."
         raise InputError(f"--to-gpu {new_gpu.name}", "its peaks are not in the rules", remedy)
     return Target(
-        batch=_whole("--to-batch", batch, _MOST_BATCH),
+        batch=_whole("--to-batch", batch, MOST_BATCH),
         context=_whole("--to-context", context, _MOST_CONTEXT),
         weights=weights,
         only_experts=name.endswith(_EXPERTS),
@@ -70,8 +71,8 @@ def read_target(
     )
 
 
-def plan_move(source: str, predictor: Predictor, target: Target) -> Move:
-    """Refuses a target of which the recording cannot tell."""
+def measure_work(source: str, predictor: Predictor) -> Efficiency:
+    """Refuses a recording that can tell of no target."""
     job, window = predictor.job, predictor.window
     deployment = job.deployment
     if job.timeline.on_cpu:
@@ -90,7 +91,12 @@ def plan_move(source: str, predictor: Predictor, target: Target) -> Move:
     if not efficiency.batches:
         remedy = "Record whole steps with their marks: gpuscope analyze says how for this engine."
         raise InputError(source, "no whole step has a mark that counts its tokens", remedy)
-    _check(target, efficiency, deployment.gpu.value)
+    return efficiency
+
+
+def plan_move(job: TracedJob, efficiency: Efficiency, target: Target) -> Move:
+    """Refuses a target of which the recording cannot tell."""
+    _check(target, efficiency, job.deployment.gpu.value)
     return Move(job, efficiency, target)
 
 

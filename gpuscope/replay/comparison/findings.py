@@ -28,11 +28,23 @@ def _profiler_costs(old: Predictor, new: Predictor) -> Iterator[Finding]:
         ):
             yield Finding(
                 "different_profiler_costs",
+                f"{_inflated(old, new, recorded[0] / bare[0] > recorded[1] / bare[1])}"
                 f"The profiler adds about {duration(costs[0])} to a {step_name(pair[0])} before, and "
                 f"{duration(costs[1])} after. Without it, the step would go from about {duration(bare[0])} "
                 f"to {duration(bare[1])}. The figures here and the gate are as recorded.",
                 "Record both with the same settings and without stacks, or time them with no profiler.",
             )
+
+
+def _inflated(old: Predictor, new: Predictor, before: bool) -> str:
+    """Stacks cost host time, so even where both sides have them, they slow the host-bound one more."""
+    side, other = (old, new) if before else (new, old)
+    if not side.job.doubts("stack_tracing"):
+        return ""
+    words = f"Python stacks inflate the step {'before' if before else 'after'}"
+    return words + (
+        " more than the other, though both have them. " if other.job.doubts("stack_tracing") else ". "
+    )
 
 
 def pair_findings(old: Predictor, new: Predictor, changes: tuple[PhaseChange, ...]) -> Iterator[Finding]:

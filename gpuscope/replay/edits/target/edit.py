@@ -167,7 +167,7 @@ def _add(costs: Costs, added: Added) -> None:
 
 
 def _serve_requests(costs: Costs, found: Rescaling) -> None:
-    """The host's work for each request comes before a step's first launch."""
+    """The host's work for each request comes between two steps, and counts in the one that it follows."""
     was, now = (
         (each.batch.decode.count + each.batch.prefill.count) / each.parallel.dp
         for each in (found.before, found.after)
@@ -176,7 +176,7 @@ def _serve_requests(costs: Costs, found: Rescaling) -> None:
         return
     timeline, steps = costs.job.timeline, costs.job.timeline.steps
     rows = np.concatenate([part.ops for part in found.efficiency.of(found.phase)])
-    firsts = steps.first_op[marked(timeline.ops.step[rows], len(steps))]
+    firsts = steps.next_op[marked(timeline.ops.step[rows], len(steps))]
     calls = at(timeline.ops.launch, firsts)
     calls = calls[at(costs.host, calls, -1) >= 0]
     ns = sorted((each * (now - was) for each in assumptions.HOST_NS_BY_REQUEST), reverse=True)[costs.level]
