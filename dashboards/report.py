@@ -12,6 +12,7 @@ from gpuscope.dashboards.blocks import Block, Detail, Element, el
 from gpuscope.dashboards.library import Run
 from gpuscope.dashboards.markup import as_html, asset
 from gpuscope.dashboards.views import VIEWS, draw, masthead
+from gpuscope.dashboards.views.choices import can_rescale
 from gpuscope.dashboards.views.context import Context
 from gpuscope.render.output import check_output, drafted
 from gpuscope.results.analysis import Analysis, proposals_of
@@ -92,7 +93,8 @@ def _sections(run: Run) -> list[str]:
         "timeline": True,
         "launches": analysis.launches is not None,
         "moe": True,
-        "whatif": any(each.title not in analysis.within_noise for each in proposals_of(analysis)),
+        "whatif": any(each.title not in analysis.within_noise for each in proposals_of(analysis))
+        or can_rescale(Context(run)),
         "sharing": bool(analysis.sharing or run.interference),
         "layouts": bool(analysis.serving and not analysis.serving.missing),
     }

@@ -119,6 +119,24 @@ def both_phases():
     return sketch
 
 
+def rescalable(folder):
+    """A prefill step and then decode steps of four requests, with the options that load them."""
+    config = {"model_type": "qwen3_moe", "num_hidden_layers": 3, "hidden_size": 4096, "vocab_size": 32_000}
+    config |= {"num_attention_heads": 32, "num_key_value_heads": 8, "head_dim": 128}
+    config |= {"intermediate_size": 8192, "moe_intermediate_size": 1024}
+    (folder / "config.json").write_text(json.dumps(config | {"num_experts": 64, "num_experts_per_tok": 4}))
+    layer = [(NORM, 2), (GEMM, 20), (ATTENTION, 12), (GEMM, 14), (NORM, 2), (GEMM, 4)]
+    layer += [("topkGatingSoftmax", 2), (EXPERTS, 90), (ACTIVATION, 2), (EXPERTS, 45)]
+    sketch, now, host = Sketch(), 100, 0
+    for mark in ["step[EXTEND bs=1 toks=4]", *["step[DECODE bs=4]"] * 3] * 2:
+        graph = sketch.call("cudaGraphLaunch", host + 1, host + 4)
+        for name, us in [*layer * 3, (NORM, 2), (GEMM, 100)]:
+            sketch.kernel(name, now, now := now + us, by=graph)
+        sketch.mark(mark, host, (host := host + 10) - 1)
+    options = {"config": folder / "config.json", "context": 1000, "engine": "sglang"}
+    return sketch.write(folder / "served.json"), options
+
+
 def hostile():
     """Every name that a trace can give is markup or a formula."""
     sketch = queued([MARKUP, FORMULA, GEMM], steps=3)

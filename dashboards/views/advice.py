@@ -57,7 +57,11 @@ def _try(context: Context, change: Recommendation | Combination, on: object) -> 
 
 def _recommendation(context: Context, each: Recommendation, place: int | None, in_full: bool) -> Element:
     if place is None:
-        actions = [None if each.lengthens_step else context.button("Compare layouts", "layouts")]
+        actions = [
+            context.button("See every batch size", "whatif", on="", phase=each.phase)
+            if each.lengthens_step
+            else context.button("Compare layouts", "layouts")
+        ]
     else:
         shown = context.button("Show the evidence", "timeline", evidence=place) if each.example else None
         actions = [_try(context, each, place), shown]

@@ -14,7 +14,6 @@ from gpuscope.dashboards.parts import card, tags, waiting
 from gpuscope.dashboards.tables import download
 from gpuscope.dashboards.views import choices
 from gpuscope.dashboards.views.context import Context
-from gpuscope.errors import InputError
 from gpuscope.results.batch_curve import Point, Sweep
 from gpuscope.results.changes import Changes
 from gpuscope.results.prediction import Prediction
@@ -30,9 +29,7 @@ _BAND = "rgba(128,138,157,0.2)"
 def curve(context: Context, changes: Changes, prediction: Prediction) -> Element | None:
     """On a live page, a new curve comes with a second request, so that the first is answered at once."""
     bench, others, phase = choices.bench(context), replace(changes, to_batch=None), context.scope.phase
-    try:
-        _ = bench.editor.work
-    except InputError:
+    if not choices.can_rescale(context):
         return None  # the form says what is missing
     key, pending = (others, phase), waiting(_TITLE, "Replaying the trace at each batch size.", "detail")
     ready = bench.curves.get(key)
@@ -54,6 +51,7 @@ def curve(context: Context, changes: Changes, prediction: Prediction) -> Element
     if chosen := _chosen(changes, prediction, row):
         points = sorted({each.batch: each for each in (*points, chosen)}.values(), key=lambda p: p.batch)
     note = f"A {step_name(sweep.phase)} without the profiler, with the other changes made. "
+    note += "The further from the recorded batch, the more it rests on the cost model. "
     note += f"The batch does not act on a {step_name(phase)}. " if phase and phase != sweep.phase else ""
     return card(
         _TITLE,
@@ -76,7 +74,11 @@ def _chosen(changes: Changes, prediction: Prediction, row: dict[str, Any]) -> Po
 def _memory(sweep: Sweep) -> str:
     if sweep.most is None:
         return "Where memory ends is unknown."
-    return f"Memory holds {count(sweep.most, 'request')}." if sweep.most else "No batch fits in memory."
+    return (
+        f"Memory holds {count(sweep.most, 'request')} at this context."
+        if sweep.most
+        else "No batch fits in memory."
+    )
 
 
 def _charts(
@@ -115,7 +117,7 @@ def _charts(
             _mark("recorded", sweep.recorded, recorded, "diamond-open", "host"),
         ]
         if chosen:
-            traces.append(_mark("chosen", chosen.batch, values[chosen][0], "circle-open", "launch"))
+            traces.append(_mark("chosen", chosen.batch, values[chosen][0], "circle-open", "communication"))
         return chart(traces, x, axis(title, rangemode="tozero"), 260, shapes=ends)
 
     times = {p: (p.step_ns / size, p.low_ns / size, p.high_ns / size) for p in points}
@@ -132,7 +134,15 @@ def _rate(point: Point, ns: int) -> float:
 
 def _mark(name: str, x: float, y: float, symbol: str, shade: str) -> Trace:
     marker = {"size": 13, "symbol": symbol, "color": colour(shade), "line": {"width": 2}}
-    return {"name": name, "x": [x], "y": [y], "mode": "markers", "marker": marker, "hoverinfo": "skip"}
+    return {
+        "name": name,
+        "x": [x],
+        "y": [y],
+        "mode": "markers",
+        "marker": marker,
+        "hoverinfo": "skip",
+        "cliponaxis": False,
+    }
 
 
 def _hover(point: Point) -> str:

@@ -1,6 +1,7 @@
 """The what-if's switches and sliders, and the URL's choice as the arguments of `gpuscope.whatif`."""
 
 import math
+from collections.abc import Iterator
 from functools import lru_cache, partial
 from weakref import WeakKeyDictionary
 
@@ -12,6 +13,7 @@ from gpuscope.dashboards.palette import colour
 from gpuscope.dashboards.parts import card, swatch
 from gpuscope.dashboards.timeline.inspection import Inspector
 from gpuscope.dashboards.views.context import Context
+from gpuscope.errors import InputError
 from gpuscope.results.analysis import proposals_of
 from gpuscope.results.batch_curve import plan_sweep, point
 from gpuscope.results.changes import SWITCH_OF, Changes, Editor
@@ -81,6 +83,23 @@ def recommended(context: Context) -> dict[int, Proposal]:
     }
 
 
+def set_aside(context: Context, chosen: Changes) -> Iterator[str]:
+    """The recommendations that are switched on, and that another choice replaces."""
+    editor = bench(context).editor
+    for each in recommended(context).values():
+        if each.weights and chosen.to_precision not in (None, each.weights):
+            yield f"“{each.title}” is left out, since the new weights are {chosen.to_precision}."
+        elif (switch := SWITCH_OF.get(each.kind)) in chosen.switches and not editor.is_option(each):
+            yield f"“{each.title}” is left out, since “{SWITCHES[str(switch)]}” acts on the same ops."
+
+
+def can_rescale(context: Context) -> bool:
+    try:
+        return bool(bench(context).editor.work.batches)
+    except InputError:
+        return False
+
+
 def command_line(context: Context, chosen: Changes) -> str:
     assert context.run and context.library
     run = context.run
@@ -119,13 +138,11 @@ def switches(context: Context) -> Element:
     options = {}
     for place, each in enumerate(proposals_of(analysis)):
         whole = None if place in same else SWITCHES.get(SWITCH_OF.get(each.kind, ""))
-        part = f"; narrower than “{whole}”" if whole else ""
+        part = f"; not the same as “{whole}”" if whole else ""
         options[str(place)] = f"{each.title} ({gains[each.title]}{part})"
     others = {name: words for name, words in SWITCHES.items() if name not in same.values()}
     on = [*map(str, recommended(context)), *(others.keys() & set(context.query.get("on", "").split(",")))]
-    note = (
-        "In brackets, what a recommendation gains alone. With a wider change on, a narrower one adds nothing."
-    )
+    note = "In brackets, what a recommendation gains alone."
     return card("Changes", Control("switch", "on", ",".join(on), "detail", options | others), note=note)
 
 

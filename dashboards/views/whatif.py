@@ -47,6 +47,7 @@ def detail(context: Context) -> Element:
     summary, *causes = outcome(prediction, context.scope.phase)
     return stack(
         summary,
+        (el("p.note", words) for words in choices.set_aside(context, changes)),
         batch_curve.curve(context, changes, prediction),
         causes,
         _paths(context, prediction),
@@ -91,7 +92,7 @@ def outcome(prediction: Prediction, phase: str | None) -> Iterator[Content]:
         _resized_tiles(grown) if grown else _tiles(prediction, mine),
         el(
             "div",
-            (el("p", f"A {step_name(each['phase'])}: ", throughput(each)) for each in rows if resized(each)),
+            (el("p", throughput(each, f"A {step_name(each['phase'])}")) for each in rows if resized(each)),
             el("p", memory_fit(memory)),
         )
         if memory
@@ -195,7 +196,7 @@ def _command(context: Context, changes: Changes) -> Element:
         titles = " or ".join(f"“{each.title}”" for each in changes.proposals)
         words = f"No option of gpuscope whatif does just {titles}. gpuscope analyze gives each one's gain."
         return card("On the command line", el("p.note", words))
-    return card("On the command line", el("p.fix", el("code", choices.command_line(context, changes))))
+    return card("On the command line", el("code.command", choices.command_line(context, changes)))
 
 
 def assumptions(prediction: Prediction, live: bool = False) -> Element:

@@ -69,13 +69,13 @@ def resized(phase: dict[str, Any]) -> bool:
     return any(phase[key] != phase[f"baseline_{key}"] for key in ("tokens", "gpus"))
 
 
-def throughput(phase: dict[str, Any]) -> str:
+def throughput(phase: dict[str, Any], subject: str = "It") -> str:
     old, new = (
         f"{count(phase[f'{side}tokens'], 'token')} on {count(phase[f'{side}gpus'], 'GPU')}"
         for side in ("baseline_", "")
     )
     return (
-        f"It goes from {old} to {new}: from {phase['baseline_tokens_per_gpu_s']:,.0f} "
+        f"{subject} goes from {old} to {new}: from {phase['baseline_tokens_per_gpu_s']:,.0f} "
         f"to {phase['tokens_per_gpu_s']:,.0f} tokens a second for each GPU "
         f"({phase['tokens_per_gpu_s_low']:,.0f} to {phase['tokens_per_gpu_s_high']:,.0f})."
     )

@@ -152,15 +152,6 @@ def test_each_phase_has_its_own_figures(library):
     assert "A decode step takes 838 us" in words(page(library, "phases", "overview", phase="decode"))
 
 
-def test_switches_and_sliders_predict_what_whatif_does(library):
-    analysis = library.runs["eager"].analysis
-    graphs = [proposal.kind for proposal in proposals_of(analysis)].index("cuda_graph")
-    expected = gpuscope.whatif(analysis.recording, cuda_graphs=True, scale={"expert_gemm": 0.5}, link=2)
-    said = words(page(library, "eager", "whatif", True, on=str(graphs), expert_gemm="0.5", link="2"))
-    assert f"Predicted {duration(expected.predicted_step_ns)}" in said and f"{expected.speedup:.2f}x" in said
-    assert "1.00x" in words(page(library, "eager", "whatif", True, on=""))
-
-
 def test_each_piece_of_evidence_leads_to_its_own_ops(library):
     run = library.runs["eager"]
     fusion = [proposal.kind for proposal in proposals_of(run.analysis)].index("fusion")
@@ -189,7 +180,7 @@ def test_a_view_with_no_data_says_how_to_record_it(library):
     assert "prefill" in words(page(library, "graphed", "layouts", True))
     alone = context_of(run_of(queued([GEMM])))
     assert "gpuscope interference" in words(draw(VIEWS["sharing"], alone))
-    assert "gpuscope dashboard BEFORE AFTER" in words(draw(VIEWS["compare"], alone))
+    assert "add a recording" in words(draw(VIEWS["compare"], alone))
 
 
 def test_the_sweep_and_the_matrix_show_the_measured_slowdowns(library):

@@ -41,7 +41,7 @@ def _inflated(old: Predictor, new: Predictor, before: bool) -> str:
     side, other = (old, new) if before else (new, old)
     if not side.job.doubts("stack_tracing"):
         return ""
-    words = f"Python stacks inflate the step {'before' if before else 'after'}"
+    words = f"Python stacks inflate the {'first' if before else 'second'} recording"
     return words + (
         " more than the other, though both have them. " if other.job.doubts("stack_tracing") else ". "
     )
