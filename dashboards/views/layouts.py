@@ -18,7 +18,11 @@ def page(context: Context) -> Element:
     heading = el(".heading", el("div", el("h2", "Layouts"), el("p.note", note)))
     if not context.live:
         return stack(heading, detail(context))
-    searching = waiting("Simulating layouts", "This takes a few seconds.", redraws="detail")
+    searching = waiting(
+        "Simulating layouts",
+        "This takes seconds, or longer with many sizes of worker to try.",
+        redraws="detail",
+    )
     return stack(heading, el(".split.reversed", question.inputs(context), Detail(searching)))
 
 
@@ -51,9 +55,9 @@ def _hinted(used: dict[str, str]) -> Element:
 
 
 def _recorded(context: Context) -> Element | None:
-    """What sharing workers costs in the trace itself."""
+    """What sharing workers costs in the trace itself, if its phases ever met."""
     serving = context.run.analysis.serving if context.run and context.run.analysis else None
-    if serving is None or serving.stall_share is None:
+    if serving is None or not serving.stall_share:
         return None
     traffic, longest = serving.expert_traffic_share, duration(serving.longest_stall_ns or 0)
     return tiles(

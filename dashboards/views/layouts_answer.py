@@ -96,7 +96,9 @@ def _sizing(words: PlanWords) -> Element | None:
 
 def _ranking(words: PlanWords, section: Section) -> Element:
     ranked = words.ranked
-    chosen = words.plan.verdict in ("stay_colocated", "disaggregate", "share_gpus")
+    # A verdict on a split whose pools are not settled names no layout.
+    unsettled = words.plan.comparison and words.plan.comparison.prefill_workers_high
+    chosen = words.plan.verdict in ("stay_colocated", "disaggregate", "share_gpus") and not unsettled
     rows: list[Sequence[Content]] = []
     for (name, *cells, _), row in zip(section.rows, ranked.to_dict("records"), strict=True):
         marks = (

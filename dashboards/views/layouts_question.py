@@ -43,8 +43,7 @@ def inputs(context: Context) -> Element:
         opened = {"open": "open"} if any(query.get(name) for name in names) else {}
         return el("details", el("summary", title), fields(names, redraws), **opened)
 
-    sources = dict(_sources(context))
-    source = Control("choice", _SOURCE, query.get(_SOURCE, ""), "detail", sources)
+    source = Control("choice", _SOURCE, query.get(_SOURCE, ""), "detail", dict(_sources(context)))
     return el(
         "section.card.question",
         fields(first.split()),
@@ -54,19 +53,19 @@ def inputs(context: Context) -> Element:
             "Give it with both limits, and turn on the switch. Off, it predicts that load's latency.",
         ),
         fields(_LOAD.split()),
-        labelled("Step times from", source) if len(sources) > 1 else None,
+        labelled("Step times from", source),
         (folded(title, names.split()) for title, names in _FOLDED.items()),
         folded("What was deployed", [each.name for each in DEPLOYMENT], "page"),
     )
 
 
 def planned(context: Context) -> ServingPlan:
-    return _planned(*(_recording(run) for run in _runs(context)), **_options(context))
+    return _planned(*(_recording(run) for run in _runs(context) if run.analysis), **_options(context))
 
 
 def command_line(context: Context) -> str:
     """An uploaded file goes by its name."""
-    paths = [str(path) for run in _runs(context) for path in run.paths]
+    paths = [str(path) for run in _runs(context) if run.analysis for path in run.paths]
     options, several = _options(context), ("benchmarks", "rules")
     files = [word for name in several for each in options.pop(name, ()) for word in (f"--{name}", str(each))]
     texts = {name: _text(value) for name, value in options.items()}
@@ -98,27 +97,29 @@ def _planned(*recordings: Recording, **options: Any) -> ServingPlan:
 
 
 def _options(context: Context) -> dict[str, Any]:
-    """The page's fields, over the dashboard's own command line."""
-    run = context.run
-    assert run
-    options = {"benchmarks": run.benchmarks, **run.plan_options, **run.options}
-    if context.query.get(_SOURCE) == _NO_RUN:
-        for measured in ("benchmarks", "measured_gpus", "kv_tokens", "parallel"):
-            options.pop(measured, None)
-    options |= context.keywords((*DEPLOYMENT, *PLAN))
+    """The page's fields, over the dashboard's own command line. Uploaded benchmarks join those given."""
+    assert context.run
+    runs, asked = _runs(context), context.keywords((*DEPLOYMENT, *PLAN))
+    options = {name: value for run in runs for name, value in run.plan_options.items()}
+    options.update(context.run.options)
+    if not runs:
+        options.pop("parallel", None)  # it is a measured worker's
+        options["rules"] = context.run.plan_options.get("rules", ())
+    files = dict.fromkeys([*(file for run in runs for file in run.benchmarks), *asked.get("benchmarks", ())])
+    options |= asked | {"benchmarks": list(files)}
     return {name: tuple(value) if isinstance(value, list) else value for name, value in options.items()}
 
 
 def _runs(context: Context) -> list[Run]:
     assert context.run
     chosen = context.query.get(_SOURCE, "")
-    if chosen == _NO_RUN or context.run.analysis is None:
+    if chosen == _NO_RUN:
         return []
     if not chosen:
         return [context.run, *filter(None, [context.run.other_phase])]
     other = context.library.runs.get(chosen.removeprefix(_WITH)) if context.library else None
-    if other is None or other.inspector is None:
-        raise InputError(f"“Step times from” {chosen}", "no such trace is open", "Choose again.")
+    if other is None or not (other.inspector or other.benchmarks):
+        raise InputError(f"“Step times from” {chosen}", "no such run is open", "Choose again.")
     return [context.run, other]
 
 
@@ -132,13 +133,9 @@ def _sources(context: Context) -> Iterator[tuple[str, str]]:
     assert run and context.library
     twin = run.other_phase
     yield "", "the benchmarks" if run.benchmarks else "this run" + (f" and {twin.name}" if twin else "")
-    for other in context.library.runs.values():
-        if (
-            other is not twin
-            and run.inspector
-            and other.inspector
-            and paired(_recording(run), _recording(other))
-        ):
+    for other in context.library.runs.values() if run.inspector else ():
+        pairs = other is not twin and other.inspector and paired(_recording(run), _recording(other))
+        if pairs or other.benchmarks:
             yield _WITH + other.name, f"this run and {other.name}"
     yield _NO_RUN, "the model config and GPU alone"
 

@@ -10,7 +10,7 @@ from dataclasses import replace
 
 import pytest
 from dashboard_runs import attributes, context_of, found, words
-from layout_runs import benchmarked
+from layout_runs import SWEEP, benchmarked
 from model_configs import MOE
 from serving_cases import served
 from simulator.requests import Service, recorded
@@ -49,15 +49,25 @@ def two_traces(folder):
         queued([GEMM], steps=4, ns=ns, mark=mark, sketch=Sketch(clock=take * 600_000_000)).write(paths[take])
     query = {"input_tokens": "512", "output_tokens": "4", "layout": "colocated", "gpus": "1"}
     context = opened(paths, **query)
-    other = list(context.library.runs)[1]
-    assert f"with {other}" in controls(context)["steps_from"].options
-    return replace(context, query=query | {"steps_from": f"with {other}"}), paths
+    assert controls(context)["steps_from"].options[""] == "this run and decode.json"
+    return context, paths
 
 
 def benchmarks(folder):
     query = {"measured_gpus": 8, "rate": 20, "fewest_gpus": 1, "ttft_ms": 900, "tpot_ms": 40}
     run = benchmarked(folder)
     return context_of(run, **query, **SMALL), ["--benchmarks", *run.benchmarks]
+
+
+def trace_and_benchmarks(folder):
+    (folder / "trace").mkdir()
+    context, paths = trace(folder / "trace")
+    context.library.add(run := replace(benchmarked(folder), plan_options={"measured_gpus": 1}))
+    assert "with sweep" in controls(context)["steps_from"].options
+    (more := folder / "more.csv").write_text(SWEEP)
+    query = context.query | {"steps_from": "with sweep", "benchmarks": context.library.add_file(more)}
+    given = ["--benchmarks", *run.benchmarks, "--benchmarks", more, "--measured-gpus", 1]
+    return replace(context, query=query), [*paths, *given]
 
 
 def metrics(folder):
@@ -82,6 +92,7 @@ def controls(context):
         (trace, "trace"),
         (two_traces, "trace"),
         (benchmarks, "benchmarks"),
+        (trace_and_benchmarks, "trace and benchmarks"),
         (metrics, "metrics"),
         (config_and_gpu, "roofline"),
     ],
@@ -89,7 +100,7 @@ def controls(context):
 def test_the_page_says_what_the_command_does(source, fitted_to, tmp_path, monkeypatch, capsys):
     context, arguments = source(tmp_path)
     for name, value in context.query.items():
-        if name != "steps_from":
+        if name not in ("steps_from", "benchmarks"):
             arguments = [*arguments, f"--{name.replace('_', '-')}", *[value] * (name != "fewest_gpus")]
     typed = ["gpuscope", "plan", *map(str, arguments)]
     assert sorted(shlex.split(command_line(context))) == sorted(typed)
