@@ -86,10 +86,10 @@ def _sections(run: Run) -> list[str]:
     """Views with nothing to show are left out: a ticket's reader cannot record more."""
     analysis = run.analysis
     if analysis is None or run.inspector is None:
-        return ["overview"] * bool(analysis) + ["sharing"] * bool(run.interference)
+        return ["overview", "deployment"] * bool(analysis) + ["sharing"] * bool(run.interference)
     shown = {
         "overview": True,
-        "deployment": "deployment" in VIEWS,
+        "deployment": True,
         "timeline": True,
         "launches": analysis.launches is not None,
         "moe": True,

@@ -30,7 +30,7 @@ def receive(request: Request, library: Library, folder: Path) -> Response:
         return _refusal("No file came.")
     if "field" in request.args:
         return _for_field(FIELDS.get(request.args["field"]), files, library, folder)
-    names = [Path(_name(file)) for file in files]
+    names = sorted(Path(_name(file)) for file in files)
     if (folders := names.count(Path("run.json"))) > 1:
         return _refusal("Send the files of one run folder at a time.")
     name = name_of([each for each in names if named_like_trace(each)] or names)

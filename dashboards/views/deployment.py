@@ -44,11 +44,13 @@ def page(context: Context) -> Element:
         return stack(heading, detail(context))
     run = context.run.original or context.run
     facts = _facts(context, run)
-    hints = {field.name: str(facts.get(field.name) or "unknown") for field in DEPLOYMENT}
+    hints = {name: str(facts[name] or "unknown") for name in ("gpu", "parallel", "context")}
     hints["config"] = name_of([run.options["config"]]) if "config" in run.options else "Choose config.json"
     if run.eager:
         hints["eager"] = name_of([run.eager])
-    note = "An empty field keeps the value shown in it. Write a GPU like H100, and a layout like tp8ep8."
+    note = (
+        "What you enter applies to every view of this run. Write a GPU like H100, and a layout like tp8ep8."
+    )
     if run.inspector:
         note += " An eager trace of the same model gives shapes and source lines inside graphs."
     fields = form(CORRECTIONS if run.inspector and run.paths else DEPLOYMENT, context.query, "detail", hints)
