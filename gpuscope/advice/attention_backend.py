@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 from gpuscope.advice.diagnosis import Diagnosis, Proposal
 from gpuscope.advice.gaps import BY_FLOOR, BY_TABLES, switches
-from gpuscope.advice.parts import as_edit, evidence_of, ops_of
+from gpuscope.advice.parts import as_edit, evidence_of, ops_of, places_of
 from gpuscope.deployment.shape import Attention, LatentAttention
 from gpuscope.rules import Role
 
@@ -30,5 +30,6 @@ def propose(diagnosis: Diagnosis) -> Iterator[Proposal]:
                 [*evidence_of(changes), f"They are {diagnosis.kernels(ops)}."],
                 fix,
                 ops,
+                places_of(changes),
                 swaps=True,
             )

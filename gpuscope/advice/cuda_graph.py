@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 
 from gpuscope.advice.diagnosis import Diagnosis, Proposal
-from gpuscope.analysis.arrays import at, marked
+from gpuscope.analysis.arrays import at, marked, next_where
 from gpuscope.analysis.timeline import CallKind, Phase
 from gpuscope.replay.costs import Edit
 from gpuscope.replay.edges import Cause
@@ -25,11 +25,15 @@ def propose(diagnosis: Diagnosis) -> Iterator[Proposal]:
         f"{diagnosis.each_step(calls.step[launches], 'launch', 'launches')}; host and launch time are "
         f"{percent(diagnosis.share(Cause.HOST, Cause.LAUNCH))} of the critical path."
     ]
+    rows = np.flatnonzero(at(capture.calls, ops.launch, False))
+    places: tuple[Ints, ...] = ()
     if len(blockers := capture.blockers[diagnosis.window.calls[capture.blockers]]):
         evidence.append(
             f"Capture is blocked by {diagnosis.each_step(calls.step[blockers], 'sync')}: "
             f"{diagnosis.sites(blockers)}."
         )
+        delayed = at(calls.first_op, next_where(diagnosis.timeline.fan_out > 0)[blockers])
+        places = (rows, delayed[delayed >= 0])
     prefill = diagnosis.phase_of(calls.step[launches]) in (Phase.PREFILL, Phase.MIXED)
     steps = diagnosis.timeline.steps
     graphed = marked(calls.step[calls.of_kind(CallKind.GRAPH_LAUNCH)], len(steps))
@@ -47,9 +51,14 @@ def propose(diagnosis: Diagnosis) -> Iterator[Proposal]:
         )
         if eager.max() > captured.max():
             fix = diagnosis.fix("cuda_graph_sizes", size=_captured_size(int(eager.max())))
-    rows = np.flatnonzero(at(capture.calls, ops.launch, False))
     yield Proposal(
-        "cuda_graph", "Capture CUDA graphs", capture_graphs(diagnosis.job, capture), evidence, fix, rows
+        "cuda_graph",
+        "Capture CUDA graphs",
+        capture_graphs(diagnosis.job, capture),
+        evidence,
+        fix,
+        rows,
+        places,
     )
 
 

@@ -42,6 +42,7 @@ class Proposal:
     fix: Fix | None
     ops: Ints  # where in the trace to look
     places: tuple[Ints, ...] = ()  # the same for each line of evidence, where they differ
+    more: Mapping[str, Ints] = field(default_factory=dict)  # by title, places that no line lists
     replaces: tuple[str, ...] = ()  # kinds of advice whose evidence this explains better
     rules_out: tuple[str, ...] = ()  # the same, even where this change itself gains nothing
     role: str | None = None  # that it acts on most; by default, that of `ops`

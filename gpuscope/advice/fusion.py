@@ -66,11 +66,12 @@ def _proposal(diagnosis: Diagnosis, fixes: dict[Chain, Fix | None]) -> Proposal:
         if fix := fixes[first]:
             titles.setdefault(fix, first.title)
     title = f"Fuse {ranked[0][0].title}" if len(ranked) == 1 else f"Fuse {len(ranked)} {noun} chains"
-    places = tuple(np.concatenate([chain.ops.ravel() for chain in alike]) for alike in ranked[:_MOST_LISTED])
+    found = {alike[0].title: np.concatenate([chain.ops.ravel() for chain in alike]) for alike in ranked}
+    places, more = tuple(found.values())[:_MOST_LISTED], dict(list(found.items())[_MOST_LISTED:])
     whole = _compiles_whole(diagnosis) and today and bool(titles)
     title = "Compile the model" if whole else title
     edit = fuse(diagnosis.job, list(fixes), whole)
-    return Proposal("fusion", title, edit, evidence, _joined(titles), places[0], places, swaps=True)
+    return Proposal("fusion", title, edit, evidence, _joined(titles), places[0], places, more, swaps=True)
 
 
 def _compiles_whole(diagnosis: Diagnosis) -> bool:

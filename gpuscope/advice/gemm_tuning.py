@@ -6,7 +6,7 @@ import numpy as np
 
 from gpuscope.advice.diagnosis import Diagnosis, Proposal
 from gpuscope.advice.gaps import tabled, to_offer, towards
-from gpuscope.advice.parts import Change, as_edit, by_phase, evidence_of, fixed_ns, ops_of, reach
+from gpuscope.advice.parts import Change, as_edit, by_phase, evidence_of, fixed_ns, ops_of, places_of, reach
 from gpuscope.analysis.arrays import marked
 from gpuscope.analysis.efficiency.model import Limit, Part
 from gpuscope.analysis.roofline import gemm_bounds
@@ -35,7 +35,16 @@ def propose(diagnosis: Diagnosis) -> Iterator[Proposal]:
         )
         names = list(dict.fromkeys(part.name for change in changes for part in change.parts))
         title = f"Tune the {names[0]} GEMM" if len(names) == 1 else "Tune the slow GEMMs"
-        yield Proposal(KIND, title, edit, evidence_of(changes), diagnosis.fix(KIND, ops), ops, swaps=True)
+        yield Proposal(
+            KIND,
+            title,
+            edit,
+            evidence_of(changes),
+            diagnosis.fix(KIND, ops),
+            ops,
+            places_of(changes),
+            swaps=True,
+        )
     yield from _by_recorded_shapes(diagnosis)
 
 

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from itertools import groupby
 
 from gpuscope.advice.diagnosis import Diagnosis, Proposal
-from gpuscope.advice.parts import Change, by_phase, evidence_of, ops_of, reach, time_ns
+from gpuscope.advice.parts import Change, by_phase, evidence_of, ops_of, places_of, reach, time_ns
 from gpuscope.deployment.precision import FP4, FP8, INT4, Precision
 from gpuscope.replay.edits.target.edit import Move
 from gpuscope.replay.edits.target.rescaling import Rescaled
@@ -50,6 +50,7 @@ def propose(diagnosis: Diagnosis) -> Iterator[Proposal]:
             evidence_of(changes),
             fix,
             ops_of(changes),
+            places_of(changes),
             caveats=caveats,
             swaps=True,
             weights=lower.name,

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 from gpuscope.advice.diagnosis import Diagnosis, Proposal
 from gpuscope.advice.gaps import BY_FLOOR, BY_TABLES, switches
-from gpuscope.advice.parts import as_edit, evidence_of, ops_of
+from gpuscope.advice.parts import as_edit, evidence_of, ops_of, places_of
 from gpuscope.deployment.precision import MXFP4
 from gpuscope.rules import Role
 
@@ -28,5 +28,6 @@ def propose(diagnosis: Diagnosis) -> Iterator[Proposal]:
                 [*evidence_of(changes), f"They run {diagnosis.kernels(ops)}."],
                 fix,
                 ops,
+                places_of(changes),
                 swaps=True,
             )

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 from gpuscope.advice.diagnosis import Diagnosis, Proposal
 from gpuscope.advice.gaps import BY_FLOOR, BY_TABLES, tabled, to_offer, to_usual
-from gpuscope.advice.parts import as_edit, by_phase, evidence_of, ops_of
+from gpuscope.advice.parts import as_edit, by_phase, evidence_of, ops_of, places_of
 from gpuscope.rules import Role
 
 KIND = "moe_config"
@@ -22,4 +22,13 @@ def propose(diagnosis: Diagnosis) -> Iterator[Proposal]:
             changes, measured = [*changes, change], False
     if changes and (fix := diagnosis.fix("tune_experts", ops := ops_of(changes, Role.EXPERT_GEMM))):
         edit = as_edit(changes, BY_TABLES if measured else BY_FLOOR)
-        yield Proposal(KIND, "Tune the MoE kernel's config", edit, evidence_of(changes), fix, ops, swaps=True)
+        yield Proposal(
+            KIND,
+            "Tune the MoE kernel's config",
+            edit,
+            evidence_of(changes),
+            fix,
+            ops,
+            places_of(changes),
+            swaps=True,
+        )

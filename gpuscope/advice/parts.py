@@ -60,11 +60,20 @@ def ops_of(changes: Sequence[Change], *roles: Role) -> Ints:
     return np.concatenate([part.ops for part in parts if not roles or part.role in roles])
 
 
-def evidence_of(changes: Sequence[Change], most: int = 2) -> list[str]:
-    """Of those that save most over all their steps."""
+def evidence_of(changes: Sequence[Change]) -> list[str]:
+    return [each.evidence for each in _listed(changes)]
+
+
+def places_of(changes: Sequence[Change], *roles: Role) -> tuple[Ints, ...]:
+    """The ops behind each line of `evidence_of`."""
+    return tuple(ops_of([each], *roles) for each in _listed(changes))
+
+
+def _listed(changes: Sequence[Change], most: int = 2) -> list[Change]:
+    """Those that save most over all their steps."""
     saved = {each: each.saved_ns * len(each.parts[0].ops) / each.parts[0].kernels for each in changes}
     first, *rest = sorted(changes, key=lambda each: -saved[each])[:most]
-    return [first.evidence, *(each.evidence for each in rest if saved[each] > _WORTH_A_LINE * saved[first])]
+    return [first, *(each for each in rest if saved[each] > _WORTH_A_LINE * saved[first])]
 
 
 def by_phase(diagnosis: Diagnosis, *roles: Role) -> dict[Phase, list[Part]]:
