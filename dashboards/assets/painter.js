@@ -48,7 +48,12 @@ gpuscope.Painter = class {
       }
       if (roomy && place && track.kind === "path") y += 10;
       if (track.folded) add(track, (track.kind === "host" ? 4 : 7) + 2 * few, 2);
-      else add(track, HEIGHTS[track.kind] + (roomy ? 4 : 0), track.kind === "device" ? 5 : 4);
+      else if (track.minor) {
+        // A thread that makes no calls has one line for all its tracks.
+        const own = tracks.filter((each) => each.rank === track.rank && each.thread === track.thread);
+        track.first = track === own[0];
+        add(track, Math.max(12 / own.length, 3), track === own.at(-1) ? 3 : 1);
+      } else add(track, HEIGHTS[track.kind] + (roomy ? 4 : 0), track.kind === "device" ? 5 : 4);
       if (unfolded && !ranked) {
         track.pinned = true;
         this.pinned = y += 2;
@@ -158,7 +163,7 @@ gpuscope.Painter = class {
       if (row.kind === "path") this.fill(colour, Math.round(left), y, Math.round(left + wide) - Math.round(left) - (wide > 30), row.height);
       else this.fill(colour, left, y, wide > 4 ? wide - 0.75 : Math.max(wide, least), row.height);
       pen.globalAlpha = 1;
-      if (wide > 30 && !row.folded) {
+      if (wide > 30 && !row.folded && row.height > 11) {
         const ink = lit ? this.inks[row.shade[i]] : this.theme.soft;
         this.text(ink, data.labels[row.label[i]], left + 4, y + row.height / 2 + 0.5, wide - 8);
       }
@@ -181,6 +186,7 @@ gpuscope.Painter = class {
     const bold = row.kind === "path", colour = bold || row.kind === "device" ? this.theme.text : this.theme.soft;
     const left = row.rank === null ? 10 : 22;
     this.font(bold ? 12 : 11, bold ? 650 : 400);
+    if (row.minor) return row.first && this.text(colour, `thread ${row.thread}`, left, this.top(row) + 6, this.gutter - left - 4);
     this.text(colour, row.title, left, this.top(row) + row.height / 2, this.gutter - left - 4);
   }
 

@@ -8,13 +8,14 @@ gpuscope.widget("[data-scene]", (host) => {
   const tip = Object.assign(host.appendChild(document.createElement("div")), { className: "tooltip", hidden: true });
   const room = () => Math.max(innerHeight - 265, 360);
   let painter = new gpuscope.Painter(JSON.parse(host.dataset.scene), room());
-  let range = painter.data.range, frame = 0, fetching = false, stale = false, drag = null;
+  let range = painter.data.range, frame = 0, fetching = false, stale = false, drag = null, clicked = false;
   const { bounds, live } = painter.data;
   const view = () => new URLSearchParams(location.search).get("view");
   const ownView = view();
 
   function paint() {
     frame = 0;
+    if (!host.isConnected) return;
     const style = getComputedStyle(host), colour = (name) => style.getPropertyValue(`--${name}`);
     const names = ["card", "sunk", "line", "text", "soft", "accent"];
     const theme = { ...Object.fromEntries(names.map((name) => [name, colour(name)])), strong: colour("line-strong") };
@@ -26,6 +27,7 @@ gpuscope.widget("[data-scene]", (host) => {
     Object.assign(canvas.style, { width: `${width}px`, height: `${height}px` });
     pen.scale(devicePixelRatio, devicePixelRatio);
     painter.paint(pen, { width, height, scroll: host.scrollTop, range, theme: { ...theme, font: style.fontFamily } });
+    if (live) gpuscope.lastScene = { range: String(range), scroll: host.scrollTop };
     // What is on the screen in full detail, for whoever waits for it.
     host.dataset.painted = painter.data.range.join(" ");
   }
@@ -47,6 +49,7 @@ gpuscope.widget("[data-scene]", (host) => {
     }
     fetching = false;
     host.classList.remove("loading");
+    if (!stale) follow();
     repaint();
     if (stale) refresh();
   }
@@ -103,7 +106,54 @@ gpuscope.widget("[data-scene]", (host) => {
       const others = unfolded.filter((each) => each !== rank.rank);
       refresh({ unfold: rank.folded ? [...others, rank.rank] : others });
     } else if (mostly !== undefined) zoom(0.1, time);
-    else if (slice !== undefined && row.op[slice] >= 0) refresh({ op: row.op[slice], unfold: unfolded }, "detail");
+    else if (pickable(row, slice)) {
+      const op = row.op[slice], name = painter.data.names[row.label[slice]];
+      const stretch = [name, row.start[slice], row.rank, row.thread].filter((part) => part !== null).join("_");
+      clicked = true;
+      refresh({ op: op < 0 ? null : op, host: op < 0 ? stretch : null, near: null, unfold: unfolded }, "detail");
+    }
+  }
+  const pickable = (row, slice) => slice !== undefined && (row.op[slice] >= 0 || row.kind === "host");
+
+  // The Step and Layer boxes say where the view is.
+  const box = (name) => host.parentElement?.querySelector(`[data-box=${name}]`);
+  function fill(select, key, options, value) {
+    if (!select) return;
+    if (select.filledFor !== key) select.replaceChildren(...options().map(([value, words, hidden]) => Object.assign(new Option(words, value), { hidden })));
+    Object.assign(select, { filledFor: key, value });
+  }
+  function follow() {
+    const { rank, steps, step, layers, layer } = painter.data.whereabouts;
+    fill(box("step"), rank, () => [["several", "Several steps", true], ["none", "Between steps", true], ["all", "Whole trace"], ...steps], step);
+    fill(box("layer"), layers, () => [["all", "All layers"], ...Array.from({ length: layers }, (_, i) => [i, `layer ${i}`])], layer);
+    box("layer")?.toggleAttribute("disabled", !layers);
+  }
+
+  function wirePage(signal) {
+    const place = () => ({ from: range[0], to: range[1], unfold: painter.data.unfolded });
+    const afresh = { from: null, to: null, op: null, host: null, near: null };
+    const page = host.closest(".split"), aside = page.querySelector("aside");
+    // React keeps these elements when it draws the page again, and only the scene is new.
+    const on = (type, selector, act) => page.addEventListener(type, ({ target }) => {
+      if (host.isConnected && target.closest(selector)) act(target.closest(selector));
+    }, { signal });
+    on("change", "[data-box]", ({ dataset, value }) => {
+      const layer = dataset.box === "layer" ? value : null;
+      gpuscope.update({ ...place(), ...afresh, evidence: null, line: null, step: box("step").value, layer }, "page");
+    });
+    // The view may rest on a selection that a search or a link is about to drop.
+    on("input", ".toolbar input", () => gpuscope.update(place()));
+    on("click", "aside a", () => gpuscope.update(place()));
+    on("click", "[data-nearest]", () => gpuscope.update({ ...place(), ...afresh, near: Math.round((range[0] + range[1]) / 2) }, "page"));
+    on("click", "[data-zoom]", ({ dataset }) => (Number(dataset.zoom) ? zoom(Number(dataset.zoom)) : show(...bounds)));
+    const redrawn = new MutationObserver(() => {
+      if (clicked) aside.querySelector(".picked")?.scrollIntoView({ block: "nearest" });
+      clicked = false;
+    });
+    redrawn.observe(aside, { childList: true, characterData: true, subtree: true });
+    signal.addEventListener("abort", () => redrawn.disconnect());
+    aside.scrollTop = 0;
+    follow();
   }
 
   canvas.addEventListener("pointerdown", (event) => {
@@ -114,7 +164,7 @@ gpuscope.widget("[data-scene]", (host) => {
   canvas.addEventListener("pointermove", (event) => {
     if (!drag) {
       const found = under(event);
-      canvas.style.cursor = live && (found.rank || found.row?.op?.[found.slice] >= 0) ? "pointer" : "";
+      canvas.style.cursor = live && (found.rank || pickable(found.row, found.slice)) ? "pointer" : "";
       return say(describe(found), event);
     }
     drag.moved ||= Math.abs(event.clientX - drag.x) > DRAG_PX;
@@ -142,21 +192,21 @@ gpuscope.widget("[data-scene]", (host) => {
   const gone = new AbortController(), { signal } = gone;
   document.addEventListener("keydown", (event) => {
     const mine = document.activeElement === host || host.matches(":hover") || live;
-    if (!mine || !host.isConnected || event.ctrlKey || event.metaKey || event.altKey || event.target.closest("input, [role=listbox]")) return;
+    if (!mine || !host.isConnected || event.ctrlKey || event.metaKey || event.altKey || event.target.closest("input, select, [role=listbox]")) return;
     const step = (range[1] - range[0]) / 8;
     ({ w: () => zoom(0.7), s: () => zoom(1 / 0.7), a: () => pan(-step), d: () => pan(step) })[event.key.toLowerCase()]?.();
   }, { signal });
-  for (const button of host.parentElement.querySelectorAll("[data-zoom]")) {
-    button.addEventListener("click", () => (Number(button.dataset.zoom) ? zoom(Number(button.dataset.zoom)) : show(...bounds)));
-  }
   for (const type of ["resize", "gpuscope-theme"]) addEventListener(type, repaint, { signal });
   host.addEventListener("scroll", repaint);
   new ResizeObserver(() => (host.isConnected ? repaint() : gone.abort())).observe(host);
 
+  const before = gpuscope.lastScene;
   paint();
+  if (live) wirePage(signal);
   const { selected, tracks } = painter.data, opened = painter.ranks.find((rank) => !rank.folded);
   const bottom = selected ? tracks[selected.track].y + 60 : opened?.end;
-  if (bottom > host.clientHeight) {
+  if (live && before?.range === String(range)) host.scrollTop = before.scroll;
+  else if (bottom > host.clientHeight) {
     const rank = painter.ranks.findLast((rank) => rank.y < bottom - 60) ?? opened;
     host.scrollTop = Math.max(rank.y - painter.pinned, selected ? bottom - host.clientHeight : 0);
   }

@@ -1,21 +1,25 @@
 """Finds places in an analysed recording, and says why an op started when it did."""
 
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, lru_cache
 
 import numpy as np
 
 from gpuscope.analysis.arrays import at, marked, sum_by
 from gpuscope.analysis.collectives import peer_waits
 from gpuscope.analysis.host import launched_under
-from gpuscope.analysis.timeline import Phase
+from gpuscope.analysis.intervals import Intervals
+from gpuscope.analysis.timeline import Lane, Phase
 from gpuscope.analysis.window import Window
 from gpuscope.dashboards.timeline.lanes import Lanes
+from gpuscope.dashboards.timeline.occurrences import Occurrences
 from gpuscope.dashboards.timeline.visible import Highlight
+from gpuscope.replay.blame import host_pieces
 from gpuscope.replay.edges import CAUSES, Cause, Link
+from gpuscope.replay.path import Path, critical_path
 from gpuscope.results.analysis import Analysis, workings_of
 from gpuscope.rules import Role
-from gpuscope.trace import MISSING, Ints
+from gpuscope.trace import MISSING, Ints, Mask
 
 
 @dataclass(frozen=True)
@@ -39,6 +43,9 @@ class Inspector:
         self.timeline = self.job.timeline
         self.lanes = Lanes(self.timeline)
         self.path_track = self.lanes.causes(self.path)
+        # Each zoom asks for these again.
+        self.search, self.host_pieces = lru_cache(8)(self._search), lru_cache(8)(self._host_pieces)
+        self.occurrences = lru_cache(8)(lambda name: Occurrences(self.timeline, name))
 
     @property
     def window(self) -> Window:
@@ -59,6 +66,26 @@ class Inspector:
         """For each op, the critical path's time in running it, launching it and getting to its launch."""
         pieces = self.path_track.slices
         return sum_by(pieces.op, pieces.end - pieces.start, len(self.timeline.ops))
+
+    def lead_up(self, op: int) -> Path:
+        """The critical path's time on the host, in getting to the op's launch and in launching it."""
+        on_host = np.isin(self.path.cause, (Cause.HOST.code, Cause.LAUNCH.code))
+        return self.path.take(on_host & (self.path_track.slices.op == op))
+
+    def _host_pieces(self, phase: str | None) -> Lane:
+        """The recorded path's time on host threads, in the steps of a phase or in the whole window."""
+        if phase is None:
+            return host_pieces(self.timeline, self.path)
+        window, graph = self.window.by_phase[Phase(phase)], self.job.graph
+        path = self.path if window is self.window else critical_path(graph, graph.recorded, window)
+        steps = self.timeline.steps.take(window.steps[window.phases[Phase(phase)]])
+        return host_pieces(self.timeline, path.clipped(Intervals.union(steps.start, steps.end)))
+
+    @cached_property
+    def on_host(self) -> Mask:
+        """The strings that name a frame, an op of the framework, an annotation or an API call."""
+        size = len(self.timeline.strings)
+        return marked(self.timeline.spans.name, size) | marked(self.timeline.calls.name, size)
 
     @cached_property
     def peer_wait_ns(self) -> Ints:
@@ -112,20 +139,33 @@ class Inspector:
             None if collective[op] == MISSING else int(members[np.argmax(self.timeline.ops.begin[members])])
         )
 
-    def search(self, text: str) -> Highlight:
-        """The ops of a role, or whatever has the text in its name, in any case, and what it launches."""
+    def _search(self, text: str) -> Highlight:
+        """The ops of a role, or whatever has the text in its name, in any case, and what it launches.
+
+        The whole name of something on the host finds that alone: aten::add is not aten::addmm.
+        """
         timeline, wanted = self.timeline, text.casefold()
         names = [row for row, name in enumerate(timeline.strings) if wanted in name.casefold()]
         names += [name for name in timeline.kernels if wanted in timeline.short_names[name].casefold()]
-        strings = marked(np.array(names, np.int64), len(timeline.strings))
+        exact = [name for name in names if self.on_host[name] and timeline.strings[name].strip() == text]
+        strings = marked(np.array(exact or names, np.int64), len(timeline.strings))
         if wanted in list(Role):
             return Highlight(timeline.ops.plays(Role(wanted)), strings & False)
         launched = at(strings, timeline.origins.operator, False)
         launched |= launched_under(timeline, strings[timeline.spans.name]) != MISSING
+        launched |= at(strings[timeline.calls.name], timeline.ops.launch, False)
         return Highlight(strings[timeline.ops.name] | launched, strings)
 
     def picked(self, rows: Ints) -> Highlight:
         return Highlight(marked(rows, len(self.timeline.ops)), np.zeros(0, bool))
+
+    def around(self, op: int, places: list[Ints]) -> Ints:
+        """The op, and of each place the one nearest to it, if its rank and step have one."""
+        ops, found = self.timeline.ops, [op]
+        for rows in places:
+            if len(rows := rows[(ops.step[rows] == ops.step[op]) & (ops.rank[rows] == ops.rank[op])]):
+                found.append(rows[np.argmin(np.abs(ops.begin[rows] - ops.begin[op]))])
+        return np.array(found)
 
     def in_time_order(self, rows: Ints) -> Ints:
         return rows[np.argsort(self.timeline.ops.begin[rows], kind="stable")]

@@ -2,18 +2,18 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
-from functools import cached_property
+from functools import cache, cached_property
 from typing import Self
 
 import numpy as np
 
-from gpuscope.analysis.arrays import NEVER, at, codes, groups, max_by, min_by
+from gpuscope.analysis.arrays import NEVER, at, codes, groups, max_by, min_by, next_where
 from gpuscope.analysis.timeline import PHASES, ROLES, CallKind, Lane, Timeline
 from gpuscope.replay.edges import CAUSES, Cause
 from gpuscope.replay.path import Path
 from gpuscope.rules import Role
 from gpuscope.trace import MISSING, Int8, Int32, Int64, Ints, Table
-from gpuscope.units import step_name
+from gpuscope.units import duration, step_name
 
 # What a slice can be coloured by. A role and a cause of one name are one thing.
 SHADES = list(
@@ -44,6 +44,8 @@ class Track:
     labels: Sequence[str]
     rank: int | None = None
     calls: Ints = field(default_factory=lambda: np.empty(0, np.int64))
+    thread: int | None = None
+    minor: bool = False  # of a thread that makes no calls, which gets little room
 
     def excerpt(self, title: str, start: int, end: int) -> Self:
         """That stretch, moved to begin at zero."""
@@ -58,6 +60,7 @@ class Lanes:
     def __init__(self, timeline: Timeline) -> None:
         self.timeline = timeline
         self._built: dict[tuple[int, bool], list[Track]] = {}
+        self.layers, self.step_titles = cache(self._layers), cache(self._step_titles)
 
     @cached_property
     def origin(self) -> int:
@@ -77,13 +80,16 @@ class Lanes:
     def causes(self, path: Path) -> Track:
         names = at(self.timeline.ops.name, path.running)
         own = (names != MISSING) & (path.cause != Cause.SM_WAIT.code)
+        op = np.where(path.op != MISSING, path.op, at(self.timeline.calls.first_op, path.call))
+        # The host's time around a call that launches nothing leads up to the path's next op.
+        op = np.where((op == MISSING) & (path.call != MISSING), at(op, next_where(op != MISSING)), op)
         slices = Slices.of(
             len(path),
             start=path.start,
             end=path.end,
             shade=_OF_CAUSE[path.cause],
             label=np.where(own, names, len(self._names) + path.cause.astype(np.int32)),
-            op=np.where(path.op != MISSING, path.op, at(self.timeline.calls.first_op, path.call)),
+            op=op,
         )
         return Track("path", "Critical path", slices, [*self._names, *map(str, CAUSES)])
 
@@ -110,7 +116,7 @@ class Lanes:
     def _unfolded(self, rank: int) -> Iterator[Track]:
         rows = _of(self.timeline.ops.rank, rank)
         yield self._steps(rank)
-        yield self._layers(rows)
+        yield self.layers(rank)
         yield from self._threads(rank)
         ops, on_cpu = self.timeline.ops, self.timeline.on_cpu
         devices = list(groups(ops.device[rows]))
@@ -134,8 +140,17 @@ class Lanes:
         labels = [f"{step_name(PHASES[phase])} {number}" for number, phase in enumerate(steps.phase)]
         return Track("mark", "steps", _trimmed(slices), labels)
 
-    def _layers(self, rows: Ints) -> Track:
-        ops = self.timeline.ops
+    def _step_titles(self, rank: int) -> list[tuple[str, str]]:
+        """Each row of `steps`, with its words."""
+        steps = self.timeline.steps
+        ns = steps.end - steps.start
+        return [
+            (str(row), f"{step_name(PHASES[steps.phase[row]])} {number}: {duration(ns[row])}")
+            for number, row in enumerate(_of(steps.rank, rank))
+        ]
+
+    def _layers(self, rank: int) -> Track:
+        ops, rows = self.timeline.ops, _of(self.timeline.ops.rank, rank)
         rows = rows[ops.layer[rows] != MISSING]
         code = codes(ops.step[rows], ops.layer[rows])
         size = int(code.max(initial=MISSING)) + 1
@@ -173,7 +188,16 @@ class Lanes:
             for place, (title, slices) in enumerate(parts):
                 named = f"thread {thread} {title}" if place == 0 else title
                 shown = mine if place == len(parts) - 1 else calls[:0]
-                yield Track("host", named, _trimmed(slices), strings, calls=shown)
+                yield Track(
+                    "host",
+                    named,
+                    _trimmed(slices),
+                    strings,
+                    rank,
+                    shown,
+                    thread,
+                    minor=bool(threads) and not len(mine),
+                )
 
     def _ops(self, rows: Ints) -> Slices:
         ops = self.timeline.ops

@@ -1,4 +1,4 @@
-"""Tracks as the JSON that assets/timeline.js draws. Times are nanoseconds from the scene's zero."""
+"""Tracks as the JSON that assets/scene.js draws. Times are nanoseconds from the scene's zero."""
 
 import base64
 import json
@@ -32,17 +32,22 @@ def scene(
     highlight: Highlight | None = None,
 ) -> Scene:
     labels: dict[str, int] = {}
+    names: dict[int, int] = {}  # for a label on the host, its index among the trace's strings
     rows = []
     for track in tracks:
         seen = visible(track, viewport, max(most // len(tracks), _FEWEST_ON_A_TRACK), highlight)
         slices = seen.slices
         used, place = np.unique(slices.label, return_inverse=True)
         known = [labels.setdefault(track.labels[label], len(labels)) for label in used.tolist()]
+        if track.kind == "host":
+            names |= zip(known, used.tolist(), strict=True)
         rows.append(
             {
                 "kind": track.kind,
                 "title": track.title,
                 "rank": track.rank,
+                "thread": None if track.thread is None else str(track.thread),
+                "minor": track.minor,
                 "start": (slices.start - origin).tolist(),
                 "length": (slices.end - slices.start).tolist(),
                 "shade": slices.shade.tolist(),
@@ -57,9 +62,14 @@ def scene(
         "range": stretch,
         "bounds": stretch,
         "shades": [[shade, colour(shade)] for shade in SHADES],
-        "labels": [shorten(_FOLDERS.sub("", label), _LONGEST_LABEL) for label in labels],
+        "labels": [short_label(label) for label in labels],
+        "names": names,
         "tracks": rows,
     }
+
+
+def short_label(name: str) -> str:
+    return shorten(_FOLDERS.sub("", name), _LONGEST_LABEL)
 
 
 def trail_data(trail: Trail, origin: int) -> dict[str, Any]:

@@ -1,19 +1,22 @@
-"""The panel beside the timeline: the op that is selected, and the matches of a search."""
+"""The panel beside the timeline: whatever is selected, and for an op why it started when it did."""
 
 from collections.abc import Iterator
 
 import numpy as np
 
-from gpuscope.advice.diagnosis import Proposal
+from gpuscope.analysis.arrays import sum_by
+from gpuscope.analysis.host import time_in
 from gpuscope.analysis.timeline import PHASES, ROLES
 from gpuscope.dashboards.blocks import Content, Element, el
 from gpuscope.dashboards.palette import colour
 from gpuscope.dashboards.parts import card, facts, stack, swatch
-from gpuscope.dashboards.timeline.visible import Highlight
+from gpuscope.dashboards.views import picks
 from gpuscope.dashboards.views.context import Context
-from gpuscope.replay.edges import Link
-from gpuscope.results.analysis import proposals_of
-from gpuscope.trace import MISSING, Ints
+from gpuscope.dashboards.views.host_panel import host_card, host_link
+from gpuscope.dashboards.views.matches import matches
+from gpuscope.replay.blame import PathSummary, host_pieces
+from gpuscope.replay.edges import Cause, Link
+from gpuscope.trace import MISSING
 from gpuscope.units import count, duration, percent, step_name
 
 # The words before and after the name of the op that was waited for.
@@ -29,87 +32,46 @@ _REASONS = {
     Link.LAUNCH: ("It waited for the host, and began {delay} after its launch call did.", ""),
 }
 _LISTED = 8
-
-
-def selected_op(context: Context) -> int | None:
-    """Evidence opens at its costliest op."""
-    op = context.row("op", len(context.inspector.timeline.ops))
-    proposal = _proposal(context)
-    return (
-        context.inspector.worst(_evidence(context, proposal))
-        if proposal and "op" not in context.query
-        else op
-    )
-
-
-def highlight_of(context: Context) -> Highlight | None:
-    if proposal := _proposal(context):
-        return context.inspector.picked(_evidence(context, proposal))
-    text = context.query.get("find", "").strip()
-    return context.inspector.search(text) if text else None
+_NAMED_SHARE, _MISLEADING = 0.25, 0.25
 
 
 def panel(context: Context) -> Element:
-    op = selected_op(context)
-    return stack(_matches(context, op), _suggestions(context) if op is None else _op(context, op))
-
-
-def _proposal(context: Context) -> Proposal | None:
-    place = context.row("evidence", len(proposals_of(context.analysis)))
-    return None if place is None else proposals_of(context.analysis)[place]
-
-
-def _evidence(context: Context, proposal: Proposal) -> Ints:
-    """The ops behind one line of it, or behind all."""
-    line = context.row("line", len(proposal.places))
-    return proposal.ops if line is None else proposal.places[line]
-
-
-def _goes_to(op: int) -> dict[str, object]:
-    return {"op": op, "from": None, "to": None, "step": None, "layer": None, "unfold": None}
+    op, chosen, found = (
+        picks.selected_op(context),
+        picks.selected_occurrence(context),
+        picks.searched_host(context),
+    )
+    own = None if op is None else _op(context, op)
+    if chosen:
+        own = host_card(context, chosen.of, chosen, bool(found and found.name == chosen.of.name))
+    picked = el(".picked", own) if own else None
+    if found is None:
+        return stack(matches(context, op), picked or (_profiler_note(context), _suggestions(context)))
+    return stack(
+        picked, None if chosen and chosen.of.name == found.name else host_card(context, found, None, True)
+    )
 
 
 def _op_link(context: Context, op: int) -> Content:
-    return context.link(context.inspector.timeline.kernel(op).short, None, **_goes_to(op))
+    return context.link(context.inspector.timeline.kernel(op).short, None, **picks.to_op(op))
 
 
-def _matches(context: Context, op: int | None) -> Element | None:
-    if (highlight := highlight_of(context)) is None:
-        return None
-    inspector, proposal = context.inspector, _proposal(context)
-    rows = inspector.in_time_order(np.flatnonzero(highlight.ops))
-    share = inspector.critical_ns[rows].sum() / max((inspector.path.end - inspector.path.start).sum(), 1)
-    words = f"{count(len(rows), 'op')} picked out" + (
-        f", running for {percent(share)} of the critical path." if share else "."
+def _profiler_note(context: Context) -> Element | None:
+    """Where the path that is drawn would mislead, beside the Overview's."""
+
+    def on_host(path: PathSummary) -> float:
+        return (path.cause_ns[Cause.HOST] + path.cause_ns[Cause.LAUNCH]) / max(path.length_ns, 1)
+
+    shares = (
+        (s.name, on_host(s.part.critical_path), on_host(s.part.unprofiled_path)) for s in context.scopes
     )
-    if not len(rows):
-        words = "Only host ranges match." if highlight.strings.any() else "Nothing in the trace matches."
-    buttons = []
-    if (worst := inspector.worst(rows)) is not None:
-        times = inspector.timeline.ops.begin
-        place = int(np.searchsorted(times[rows], times[op])) if op is not None else 0
-        place = int(np.flatnonzero(rows == op)[0]) if op in rows else place
-        moves = {
-            "Previous": rows[place - 1],
-            "Next": rows[(place + (op in rows)) % len(rows)],
-            "Costliest": worst,
-        }
-        buttons = [context.button(name, None, **_goes_to(int(row))) for name, row in moves.items()]
-    return card(
-        proposal.title if proposal else f"Matches for {context.query['find']}",
-        el(
-            "ul",
-            (
-                el("li", context.link(words, "timeline", evidence=context.query["evidence"], line=line))
-                for line, words in enumerate(proposal.evidence)
-            ),
-        )
-        if proposal
-        else None,
-        el("p.note", words),
-        el(".actions", buttons),
-        tools=context.link("Clear", find=None, evidence=None, line=None, op=op),
-    )
+    lines = [
+        f"In {name}, host and launch time are {percent(drawn)} of the path drawn here, and an estimated "
+        f"{percent(without)} without the profiler."
+        for name, drawn, without in shares
+        if drawn - without > _MISLEADING
+    ]
+    return el("section.card", (el("p.finding", line) for line in lines)) if lines else None
 
 
 def _suggestions(context: Context) -> Element:
@@ -133,7 +95,8 @@ def _suggestions(context: Context) -> Element:
         "Click an op",
         leading("Longest on the critical path", inspector.critical_ns.astype(np.int64)),
         leading("After the longest waits for the host", (ops.starved_ns * inside).astype(np.int64)),
-        note="See its launch, source line and slack, and why it started when it did. Or begin with these.",
+        note="See its launch, source line and slack, and why it started when it did. "
+        "A slice on a host thread gives its occurrences and cost. Or begin with these, from the whole trace.",
     )
 
 
@@ -147,12 +110,16 @@ def _op(context: Context, op: int) -> Element:
     where += [f"layer {ops.layer[op]}"] * int(ops.layer[op] != MISSING)
     critical, slack = int(inspector.critical_ns[op]), int(inspector.slack_ns[op])
     grid = f"{count(ops.blocks[op], 'block')} of {count(ops.threads[op], 'thread')}"
+    lead_up = _lead_up(context, op)
     timing = facts(
         [
             ("Role", (swatch(colour(role)), role)),
             ("Duration", duration(ops.duration[op])),
             ("Start", f"{(ops.start[op] - inspector.lanes.origin) / 1e6:,.3f} ms"),
-            ("Critical path", f"on it for {duration(critical)}" if critical else "not on it"),
+            (
+                "Critical path",
+                f"on it for {duration(critical)}" if critical else "not on it" + " itself" * bool(lead_up),
+            ),
             ("Slack", f"could end {duration(slack)} later at no cost" if slack > 0 else "none"),
             ("Grid", grid if min(ops.blocks[op], ops.threads[op]) > 0 else None),
             ("Bytes", f"{ops.bytes[op]:,}" if ops.bytes[op] != MISSING else None),
@@ -161,6 +128,7 @@ def _op(context: Context, op: int) -> Element:
     return card(
         kernel.short,
         timing,
+        lead_up,
         el("h4", "Why it started then"),
         _why(context, op),
         el("h4", "Launch"),
@@ -168,6 +136,29 @@ def _op(context: Context, op: int) -> Element:
         el("details", el("summary", "Full name"), el("code.block", timeline.strings[ops.name[op]])),
         note=", ".join(where),
     )
+
+
+def _lead_up(context: Context, op: int) -> Element | None:
+    """Where the path spends longer in getting to the op than in running it."""
+    inspector, timeline = context.inspector, context.inspector.timeline
+    path, critical = inspector.lead_up(op), inspector.critical_ns[op]
+    ns = path.by_cause(path.end - path.start)
+    if sum(ns.values()) <= critical:
+        return None
+    causes = ((Cause.HOST, "of host work"), (Cause.LAUNCH, "of launching"))
+    spent = " and ".join(f"{duration(ns[cause])} {words}" for cause, words in causes if ns[cause])
+    opening = "More of the path is" if critical else "What lies on the path is"
+    inside: Content = None
+    for lane in (timeline.operators, timeline.frames):
+        by_name = sum_by(lane.name, time_in(lane, host_pieces(timeline, path)), len(timeline.strings))
+        if by_name.max() >= _NAMED_SHARE * sum(ns.values()):
+            inside = (
+                f" {duration(by_name.max())} of that is in ",
+                host_link(context, int(by_name.argmax())),
+                ".",
+            )
+    rather = "than the op itself" if critical else "and not the op itself"
+    return el("p.finding", f"{opening} the host's time before it, {rather}: {spent}, as recorded.", inside)
 
 
 def _why(context: Context, op: int) -> Iterator[Element]:
@@ -185,7 +176,7 @@ def _why(context: Context, op: int) -> Iterator[Element]:
         yield el("p", f"The device had been idle for {duration(ops.starved_ns[op])} when it was launched.")
     if (last := inspector.last_peer(op)) is not None:
         waited = f"It then waited {duration(inspector.peer_wait_ns[op])} for "
-        peer = context.link(f"rank {ops.rank[last]}", None, **_goes_to(last))
+        peer = context.link(f"rank {ops.rank[last]}", None, **picks.to_op(last))
         yield el(
             "p",
             "It was the last to reach this collective."

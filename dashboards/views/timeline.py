@@ -2,24 +2,25 @@
 
 import numpy as np
 
-from gpuscope.analysis.timeline import PHASES, ROLES
-from gpuscope.dashboards.blocks import Content, Control, Detail, Element, el
+from gpuscope.analysis.timeline import ROLES
+from gpuscope.dashboards.blocks import Control, Detail, Element, el
 from gpuscope.dashboards.parts import labelled, legend, stack
 from gpuscope.dashboards.timeline import scenes
+from gpuscope.dashboards.timeline.lanes import Track
 from gpuscope.dashboards.timeline.visible import Viewport, places, trail
-from gpuscope.dashboards.views import gauges
+from gpuscope.dashboards.timeline.whereabouts import whereabouts
+from gpuscope.dashboards.views import gauges, picks
 from gpuscope.dashboards.views.context import Context
-from gpuscope.dashboards.views.selection import highlight_of, panel, selected_op
+from gpuscope.dashboards.views.picks import Occurrence, highlight_of, selected_op
+from gpuscope.dashboards.views.selection import panel
 from gpuscope.replay.edges import CAUSES
 from gpuscope.trace import MISSING
-from gpuscope.units import duration, step_name
 
 _COLUMNS, _MOST_COLUMNS = 1_000, 4_000
 _MOST_TRACK_CHANGES = 1_500
 _ALL_UNFOLDED = 2
 # A selected op takes about this share of the width, but has at least this much time around it.
 _OP_SHARE, _LEAST_AROUND_NS = 0.12, 60_000
-_MOVED = ("from", "to", "op")
 
 
 def page(context: Context) -> Element:
@@ -57,10 +58,12 @@ def page(context: Context) -> Element:
 def scene(context: Context) -> scenes.Scene:
     inspector = context.inspector
     lanes, timeline, op = inspector.lanes, inspector.timeline, selected_op(context)
-    viewport, unfolded = _viewport(context, op), _unfolded(context, op)
+    chosen = picks.selected_occurrence(context)
+    rank = chosen.rank if chosen else None if op is None else int(timeline.ops.rank[op])
+    viewport, unfolded = _viewport(context, op, chosen), _unfolded(context, rank)
     tracks = [inspector.path_track]
-    for rank in timeline.processes:
-        tracks += lanes.of_rank(rank, rank in unfolded)
+    for each in timeline.processes:
+        tracks += lanes.of_rank(each, each in unfolded)
     most = scenes.LIVE_SLICES if context.live else scenes.FIXED_SLICES
     data = scenes.scene(tracks, viewport, lanes.origin, most, highlight_of(context))
     of_op, of_call = places(timeline, tracks)
@@ -73,6 +76,13 @@ def scene(context: Context) -> scenes.Scene:
     }
     if context.live:
         data |= {"bounds": [0, max(lanes.end - lanes.origin, 1)], "live": True}
+        if rank is None:
+            step = _step(context)
+            rank = inspector.window.lead if step is None else int(timeline.steps.rank[step])
+        data["whereabouts"] = whereabouts(inspector, viewport, rank, op)
+    if chosen and (track := _track_of(chosen, tracks)) is not None:
+        start, end = (time - lanes.origin for time in chosen.times)
+        data["selected"] = {"track": track, "start": start, "end": end}
     if op is not None and of_op[op] != MISSING:
         ops, call = timeline.ops, timeline.ops.launch[op]
         start, end = (int(times[op]) - lanes.origin for times in (ops.begin, ops.finish))
@@ -83,6 +93,18 @@ def scene(context: Context) -> scenes.Scene:
                 "time": int(timeline.calls.start[call]) - lanes.origin,
             }
     return data
+
+
+def _track_of(chosen: Occurrence, tracks: list[Track]) -> int | None:
+    """Of its thread's tracks, the one that names it, or else the first."""
+    mine = [
+        place
+        for place, track in enumerate(tracks)
+        if track.kind == "host" and track.rank == chosen.rank and track.thread in (None, chosen.thread)
+    ]
+    return max(
+        mine, key=lambda place: bool((tracks[place].slices.label == chosen.of.name).any()), default=None
+    )
 
 
 def _step(context: Context) -> int | None:
@@ -97,7 +119,7 @@ def _step(context: Context) -> int | None:
     return step
 
 
-def _viewport(context: Context, op: int | None) -> Viewport:
+def _viewport(context: Context, op: int | None, chosen: Occurrence | None) -> Viewport:
     inspector = context.inspector
     origin, length = inspector.lanes.origin, inspector.lanes.end - inspector.lanes.origin
     columns = (
@@ -108,55 +130,46 @@ def _viewport(context: Context, op: int | None) -> Viewport:
     start, end = (context.number(name, -length - 10**9, 2 * length + 10**9) for name in ("from", "to"))
     if start is not None and end is not None and int(end) > int(start):
         return Viewport(origin + int(start), origin + int(end), columns)
-    if op is not None:
-        first, last = (
-            int(times[op]) for times in (inspector.timeline.ops.begin, inspector.timeline.ops.finish)
-        )
-        idle = int(inspector.timeline.ops.starved_ns[op]) * 3 // 2
-        margin = min(max(int((last - first) / _OP_SHARE / 2), idle, _LEAST_AROUND_NS), length // 2 + 1)
+    if chosen:
+        first, last = chosen.times
+        margin = min(max((last - first) // 4, _LEAST_AROUND_NS), length // 2 + 1)
+    elif op is not None:
+        ops, proposal = inspector.timeline.ops, picks.proposal_of(context)
+        opening = proposal and not context.query.keys() & {"op", "near"}
+        rows = inspector.around(op, picks.listed_places(context, proposal) if proposal and opening else [])
+        first, last = int(ops.begin[rows].min()), int(ops.finish[rows].max())
+        own, idle = int((ops.finish[op] - ops.begin[op]) / _OP_SHARE / 2), int(ops.starved_ns[op]) * 3 // 2
+        margin = min(max(own, idle, _LEAST_AROUND_NS, (last - first) // 10), length // 2 + 1)
     else:
         first, last = inspector.extent(_step(context), context.row("layer", 2**31))
         margin = (last - first) // 100 + 1
     return Viewport(first - margin, last + margin, columns)
 
 
-def _unfolded(context: Context, op: int | None) -> set[int]:
-    inspector = context.inspector
-    ranks = inspector.timeline.processes
-    if "unfold" in context.query:
-        return {rank for rank in ranks if str(rank) in context.query["unfold"].split(",")}
+def _unfolded(context: Context, selected: int | None) -> set[int]:
+    ranks = context.inspector.timeline.processes
+    if (asked := picks.unfolded_in_url(context)) is not None:
+        return asked
     if len(ranks) <= _ALL_UNFOLDED:
         return set(ranks)
-    return {inspector.main_rank if op is None else int(inspector.timeline.ops.rank[op])}
+    return {context.inspector.main_rank if selected is None else selected}
 
 
 def _toolbar(context: Context) -> Element:
-    inspector, step = context.inspector, _step(context)
-    steps = inspector.timeline.steps
-    rank = inspector.window.lead if step is None else steps.rank[step]
-    options = {"all": "Whole trace"} | {
-        str(
-            row
-        ): f"{step_name(PHASES[steps.phase[row]])} {number}: {duration(steps.end[row] - steps.start[row])}"
-        for number, row in enumerate(np.flatnonzero(steps.rank == rank))
-    }
-    chosen = "all" if step is None else str(step)
-    controls: list[Content] = [
-        labelled(
-            "Step", Control("choice", "step", chosen, "page", options, clears=(*_MOVED, "layer", "evidence"))
-        )
-    ]
-    if step is not None and steps.layers[step] > 0:
-        layers = {"all": "All layers"} | {str(layer): f"layer {layer}" for layer in range(steps.layers[step])}
-        layer = context.row("layer", int(steps.layers[step]))
-        chosen = "all" if layer is None else str(layer)
-        controls.append(
-            labelled(
-                "Layer", Control("choice", "layer", chosen, "page", layers, clears=(*_MOVED, "evidence"))
-            )
-        )
+    """assets/scene.js fills the boxes, and keeps them up with the view."""
+    boxes = {"Step": "step"} | (
+        {"Layer": "layer"} if (context.inspector.timeline.steps.layers > 0).any() else {}
+    )
+    controls = (
+        labelled(label, el("select", data_box=name, aria_label=label)) for label, name in boxes.items()
+    )
     search = Control(
-        "text", "find", context.query.get("find", ""), "page", hint="kernel, op or role", clears=("evidence",)
+        "text",
+        "find",
+        context.query.get("find", ""),
+        "page",
+        hint="kernel, op or role",
+        clears=("evidence", "line", "near", "host"),
     )
     zoom = (
         el("button", words, data_zoom=factor, title=title, aria_label=title)

@@ -53,8 +53,7 @@ def test_zoom_click_and_search_live_in_the_url_of_their_own_tab(tab):
     page.keyboard.press("Enter")
     page.get_by_text("Costliest").click()
     expect(page.locator("aside .facts").first).to_contain_text("expert_gemm")
-    page.get_by_role("group", name="Step").get_by_role("button").click()
-    page.get_by_text("Whole trace").click()
+    page.get_by_role("combobox", name="Step").select_option("Whole trace")
     expect(page.locator("aside")).to_contain_text("Click an op")
     assert painted(page)[1] - painted(page)[0] > 3 * (whole[1] - whole[0])
     assert painted(other) == whole and query(other) == {"view": "timeline"}

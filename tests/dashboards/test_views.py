@@ -207,6 +207,7 @@ def test_layout_inputs_reach_the_planner(library):
 @pytest.mark.parametrize("value", ["", "-1", "nan", "1e400", "99999999", "1.5", MARKUP])
 def test_a_stale_or_mistyped_url_still_draws(library, value):
     names = "op step layer from to columns unfold evidence line find on link phase kernel after arrangement"
+    names += " host near"
     for view in ("timeline", "whatif", "compare", "sharing"):
         assert found(page(library, "eager", view, **dict.fromkeys(names.split(), value)), Control)
 
