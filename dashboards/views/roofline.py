@@ -76,7 +76,7 @@ def cards(context: Context) -> Content:
         el("p.note", needs, " ", context.link("See the deployment.", "deployment") if context.live else None)
         if needs
         else None,
-        note=f"{gpu.name}, with {gpu.memory_tbps:g} TB/s of memory. Under the slope, memory sets the limit.",
+        note=f"{gpu.name}, with {gpu.memory_tbps:g} TB/s of memory. Left of the bend, memory sets the roof.",
     )
     return [columns(drawn, _roles(context, roles) if len(roles) else None), by_shape]
 
