@@ -40,7 +40,7 @@ def inputs(context: Context) -> Element:
 
     def folded(title: str, names: list[str], redraws: Literal["page", "detail"] = "detail") -> Element:
         names = [name for name in names if name not in first.split()]
-        opened = {"open": "open"} if any(query.get(name) for name in names) else {}
+        opened: dict[str, Any] = {"open": "open"} if any(query.get(name) for name in names) else {}
         return el("details", el("summary", title), fields(names, redraws), **opened)
 
     source = Control("choice", _SOURCE, query.get(_SOURCE, ""), "detail", dict(_sources(context)))
