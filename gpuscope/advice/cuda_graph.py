@@ -69,8 +69,13 @@ def together(job: TracedJob, proposals: Sequence[Proposal]) -> list[Edit]:
         capture_graphs(job, plan_capture(job, np.logical_or.reduce(removed)))
         if removed and each.kind == "cuda_graph"
         else each.edit
-        for each in proposals
+        for each in in_order(proposals)
     ]
+
+
+def in_order(proposals: Sequence[Proposal]) -> list[Proposal]:
+    """Balance evens out the times that the other changes leave, whatever its rank in the advice."""
+    return sorted(proposals, key=lambda each: each.kind.startswith("rebalance"))
 
 
 def _captured_size(size: int) -> int:

@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from gpuscope.advice.cuda_graph import in_order
 from gpuscope.advice.diagnosis import Proposal
 from gpuscope.analysis.arrays import marked
 from gpuscope.analysis.efficiency.model import Efficiency
@@ -92,7 +93,7 @@ class Editor:
         if changes.link is not None:
             edit, communicates = speed_up_link(job, changes.link), job.timeline.ops.plays(Role.COMMUNICATION)
             yield "link", edit if communicates.any() else "There is no communication to speed up."
-        for each in changes.proposals:
+        for each in in_order(changes.proposals):
             yield each.kind, each.edit
             yield from ((each.kind, caveat) for caveat in each.caveats)
             if move and move.changed and each.kind not in SWITCH_OF:

@@ -123,6 +123,13 @@ def test_a_real_trace_agrees_with_both_commands(corpus):
     assert_agrees(run, query, "--fuse --to-batch 32 --to-precision fp8")
 
 
+def test_a_plan_with_balance_gives_one_figure_whatever_the_order(corpus):
+    folder = corpus / "moe/sglang-qwen3-30b-a3b-tp4ep4-gb300"
+    run = opened(folder, config=corpus / "models/Qwen3-30B-A3B")
+    assert run.analysis.plan.changes == ("Rebalance the experts", "Serve the weights in FP8")
+    assert predicted(run, on="0,1").speedup == run.analysis.plan.speedup
+
+
 def test_a_part_of_a_switch_has_its_own_name_and_never_counts_twice(looped):
     places = {each.kind: str(place) for place, each in enumerate(proposals_of(looped.analysis))}
     [control] = found(choices.switches(context_of(looped)), Control)
