@@ -9,7 +9,7 @@ from wsgiref.types import StartResponse, WSGIApplication, WSGIEnvironment
 
 import dash_ag_grid  # noqa: F401  Dash serves the scripts of the libraries imported before it starts.
 import flask
-from dash import ALL, ClientsideFunction, Dash, Input, Output, dcc, html
+from dash import ALL, ClientsideFunction, Dash, Input, Output, dcc, html, no_update
 
 from gpuscope.dashboards import uploads
 from gpuscope.dashboards.blocks import el
@@ -24,7 +24,11 @@ from gpuscope.dashboards.views.context import SHARED, Context
 
 _INDEX = """<!DOCTYPE html>
 <html lang="en"><head>{%metas%}<title>{%title%}</title><link rel="icon" href="assets/icon.svg">{%css%}</head>
-<body class="gpuscope">{%app_entry%}<footer>{%config%}{%scripts%}{%renderer%}</footer></body></html>"""
+<body class="gpuscope">{%app_entry%}
+<p class="unanswered" role="alert">
+<strong>The server does not answer, so what is shown is out of date.</strong>
+This page keeps trying. If the dashboard was restarted, open the address that it printed.</p>
+<footer>{%config%}{%scripts%}{%renderer%}</footer></body></html>"""
 # For a corrected run, before the page shows progress in its place.
 _PATIENCE_S = 0.5
 _POLICY = (
@@ -51,6 +55,7 @@ def create_app(library: Library, folder: Path, guard: Guard, prefix: str = "/") 
         suppress_callback_exceptions=True,
         add_log_handler=False,
         on_error=_failed,
+        hooks={"callback_resolved": "gpuscope.answered"},
     )
     app.layout = html.Div([dcc.Store(id="query"), html.Div(id="root")])
     _wire(app, library)
@@ -93,7 +98,7 @@ def _wire(app: Dash, library: Library) -> None:
     for name, keys, event in (
         ("control", CONTROL_KEYS, "value"),
         ("chart", ["chart"], "clickData"),
-        ("grid", ["grid"], "cellClicked"),
+        ("grid", ["grid", "serial"], "cellClicked"),
     ):
         in_browser(name, Input(dict.fromkeys(keys, ALL), event), prevent_initial_call=True)
 
@@ -128,14 +133,17 @@ def _wire(app: Dash, library: Library) -> None:
             data_shared=" ".join(SHARED),
         )
         return as_component(
-            el("div", masthead(el("a.brand", "gpuscope", href=home), tabs, context, chosen), main)
+            el("div", masthead(el("a.brand", "gpuscope", href=home), tabs, context, chosen), main),
+            context.query,
         )
 
     @app.callback(Output("detail", "children"), Input("detail-query", "data"), prevent_initial_call=True)
-    def detail(query: dict[str, str]) -> Any:
+    def detail(query: dict[str, str] | None) -> Any:
+        if query is None:  # the browser has withdrawn its request
+            return no_update
         context = _context(library, query["search"])
         view = VIEWS.get(context.query["view"])
-        return as_component(draw(view, context, view.detail)) if view and view.detail else None
+        return as_component(draw(view, context, view.detail), context.query) if view and view.detail else None
 
 
 def _failed(error: Exception) -> Any:

@@ -27,11 +27,15 @@ class Chart:
 
 @dataclass(frozen=True, eq=False)
 class Grid:
-    """A table to sort and filter. A click on a row puts its first cell in the URL, as `pick`."""
+    """A table to sort and filter. A click on a row puts its first cell in the URL, as `pick`.
+
+    It has its own CSV button, for `file`.csv: every column of the rows shown, in their order.
+    """
 
     frame: pd.DataFrame
     titles: Mapping[str, str]
     pick: str
+    file: str = "kernels"
 
 
 @dataclass(frozen=True)

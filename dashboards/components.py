@@ -1,17 +1,18 @@
 """Blocks as Dash components."""
 
+import json
+from collections.abc import Mapping
 from itertools import count
 from typing import Any
 
-import dash_ag_grid
 from dash import dcc, html
 
 from gpuscope.dashboards.blocks import Block, Chart, Control, Detail, Element, Grid
 from gpuscope.dashboards.figures import CONFIG
-from gpuscope.dashboards.palette import colour
-from gpuscope.dashboards.tables import is_figure
+from gpuscope.dashboards.grids import as_ag_grid
+from gpuscope.dashboards.tables import download
 
-_GRID_ROW_PX, _GRID_HEAD_PX, _GRID_ROWS = 30, 76, 13
+_SLIDER_STEP = 0.01
 # Dash needs ids that differ, also between a page and a detail that is drawn later.
 _serial = count()
 # A script starts on these when they appear. Without a new id, React would reuse the old element.
@@ -20,7 +21,8 @@ _WIDGETS = {"data-scene", "data-poll", "data-reveal", "data-title", "data-hints"
 CONTROL_KEYS = ("serial", "param", "redraws", "clears", "was")
 
 
-def as_component(block: Block) -> Any:
+def as_component(block: Block, query: Mapping[str, str] | None = None) -> Any:
+    """Grids take their filters and their order from `query`."""
     match block:
         case str():
             return block
@@ -28,7 +30,7 @@ def as_component(block: Block) -> Any:
             named = {"className" if key == "class" else key: value for key, value in attributes.items()}
             if _WIDGETS & named.keys():
                 named["id"] = f"widget-{next(_serial)}"
-            inside = [as_component(child) for child in children] or None
+            inside = [as_component(child, query) for child in children] or None
             return getattr(html, tag.capitalize())(
                 inside, **named, **({"style": dict(style)} if style else {})
             )
@@ -39,9 +41,14 @@ def as_component(block: Block) -> Any:
                 id={"chart": next(_serial)}, figure=figure, config=config, style=height, className="chart"
             )
         case Grid():
-            return _grid(block)
+            grid = as_ag_grid(block, query or {}, next(_serial))
+            csv = as_component(download(block.frame, block.file))
+            named = {"className": "sheet", "data-grid": json.dumps(grid.id)}
+            return html.Div([grid, csv], **named)  # type: ignore[arg-type]
         case Detail(content):
-            return html.Div([dcc.Store(id="detail-query"), html.Div(as_component(content), id="detail")])
+            return html.Div(
+                [dcc.Store(id="detail-query"), html.Div(as_component(content, query), id="detail")]
+            )
         case Control():
             return _control(block)
 
@@ -61,43 +68,8 @@ def _control(control: Control) -> Any:
             return dcc.Checklist(options, shown.split(",") if shown else [], id=key, className="switches")
         case "slider":
             marks = dict(control.options)
-            return dcc.Slider(min(marks), max(marks), 0.05, marks=marks, value=value, id=key)
+            slider = dcc.Slider(min(marks), max(marks), _SLIDER_STEP, marks=marks, value=value, id=key)
+            values: Any = {"data-marks": json.dumps({label: at for at, label in marks.items()})}
+            return html.Div(slider, **values)
         case "number" | "text":
             return dcc.Input(value, type=control.kind, id=key, debounce=True, placeholder=control.hint)
-
-
-def _grid(grid: Grid) -> Any:
-    frame = grid.frame[list(grid.titles)]
-    definitions = []
-    for place, (column, title) in enumerate(grid.titles.items()):
-        definition: dict[str, Any] = {"field": column, "headerName": title, "flex": 1, "minWidth": 104}
-        if column.endswith("_ns"):  # a filter's bound is typed in the unit that the heading names
-            frame = frame.assign(**{column: frame[column].astype("Float64") / 1e3})
-            definition |= {
-                "headerName": f"{title} (us)",
-                "valueFormatter": {"function": "tenths(params.value)"},
-            }
-        if is_figure(frame, column):
-            definition |= {"type": "rightAligned", "filter": "agNumberColumnFilter"}
-            definition |= {
-                "filterParams": {"defaultOption": "greaterThan"},
-                "sortingOrder": ["desc", "asc", None],
-            }
-        if column == "role":
-            marks = [
-                {"condition": f"params.value == '{role}'", "style": {"--mark": colour(role)}}
-                for role in frame[column].unique()
-            ]
-            definition |= {"cellStyle": {"styleConditions": marks}, "cellClass": "marked", "minWidth": 150}
-        definitions.append(definition | ({"flex": 3.5, "minWidth": 220} if place == 0 else {}))
-    frame = frame.assign(key=[f"{place} {name}" for place, name in enumerate(frame.iloc[:, 0])])
-    return dash_ag_grid.AgGrid(
-        id={"grid": grid.pick},
-        getRowId="params.data.key",
-        rowData=frame.astype(object).where(frame.notna(), None).to_dict("records"),
-        columnDefs=definitions,
-        defaultColDef={"filter": True, "floatingFilter": True, "suppressHeaderFilterButton": True},
-        dashGridOptions={"rowHeight": _GRID_ROW_PX, "headerHeight": 34, "animateRows": False},
-        style={"height": _GRID_HEAD_PX + _GRID_ROW_PX * min(len(frame), _GRID_ROWS)},
-        className="grid",
-    )

@@ -13,7 +13,18 @@ from gpuscope.dashboards.parts import labelled
 from gpuscope.errors import InputError
 
 _LABELS = {field.flag: field.label for field in FIELDS.values()}
-_FLAG = re.compile(r"(?<![\w-])--[a-z][\w-]*")
+# A command runs to the end of its clause, or to a word of the sentence around it.
+_COMMAND = (
+    r"`[^`]*`|(?<![\w-])(?:gpuscope [a-z]+|vllm [a-z]+|python3?|torchrun|nsys|trtllm-[a-z]+)"
+    r"(?:(?<![,.;:]) (?!(?:with|and|or|then|to|for|on|is|has|needs)\b)\S+)*"
+)
+_FLAG = re.compile(
+    rf"{_COMMAND}|(?P<verb>\b(?:[Gg]ive|[Aa]dd|[Pp]ass) )?(?<![\w-])(?P<flag>--[a-z][\w-]*)"
+    r"(?P<placeholder> (?:FILE|NAME)\b)?(?P<number> (?=\d))?"
+)
+# A page shows its details unasked.
+_ASK_FOR_DETAILS = re.compile(r" ?Add --details\b[^.]*\.")
+_TERMINAL_ONLY = ("--details", "--json")
 
 
 def form(
@@ -67,8 +78,23 @@ def command(verb: str, fields: Iterable[Field], query: Mapping[str, str], *argum
 
 
 def in_fields(words: str) -> str:
-    """Words written for the terminal, with each of gpuscope's flags as its field's label."""
-    return _FLAG.sub(lambda flag: f"“{_LABELS[flag[0]]}”" if flag[0] in _LABELS else flag[0], words)
+    """Words written for the terminal, with each of gpuscope's flags as its field's label.
+
+    A command that they quote stays whole, as do the flags of other programs.
+    """
+
+    def reworded(found: re.Match[str]) -> str:
+        flag, verb, space = found["flag"], found["verb"] or "", found["number"] or ""
+        if flag in _TERMINAL_ONLY:
+            return found[0].replace(flag, f"gpuscope analyze {flag}")
+        if flag not in _LABELS:
+            return found[0]
+        if verb and (space or verb.lower() != "give "):
+            plain, space = ("set ", " to ") if space else ("fill in ", "")
+            verb = plain.capitalize() if verb.istitle() else plain
+        return f"{verb}“{_LABELS[flag]}”{space}"
+
+    return _FLAG.sub(reworded, _ASK_FOR_DETAILS.sub("", words))
 
 
 def _value(field: Field, text: str, files: Mapping[str, Path]) -> Any:

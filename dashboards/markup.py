@@ -7,7 +7,7 @@ from plotly.io.json import to_json_plotly
 
 from gpuscope.dashboards.blocks import Block, Chart, Control, Detail, Element, Grid, el
 from gpuscope.dashboards.figures import CONFIG
-from gpuscope.dashboards.tables import table
+from gpuscope.dashboards.tables import download, table
 
 ASSETS = Path(__file__).parent / "assets"
 _GRID_ROWS = 25
@@ -30,8 +30,8 @@ def as_html(block: Block) -> str:
             return as_html(
                 el(".chart", style=height, data_figure=to_json_plotly(figure | {"config": CONFIG}))
             )
-        case Grid(frame, titles):
-            return as_html(table(frame, titles, _GRID_ROWS))
+        case Grid(frame, titles, _, file):
+            return as_html(el(".sheet", table(frame, titles, _GRID_ROWS), download(frame, file)))
         case Detail(content):
             return as_html(content)
         case Control():

@@ -17,7 +17,8 @@ window.gpuscope = (() => {
   }
   root.dataset.theme = remembered() ?? (matchMedia("(prefers-color-scheme: dark)").matches ? "dark" : "light");
 
-  function download({ csv, file }) {
+  function download(button) {
+    const { file } = button.dataset, csv = gpuscope.shownRows?.(button) ?? button.dataset.csv;
     const link = document.createElement("a");
     // The byte order mark tells Excel that the file is UTF-8.
     link.href = URL.createObjectURL(new Blob(["\ufeff", csv], { type: "text/csv" }));
@@ -27,7 +28,7 @@ window.gpuscope = (() => {
   }
 
   document.addEventListener("click", ({ target }) => {
-    if (target.closest("[data-csv]")) download(target.closest("[data-csv]").dataset);
+    if (target.closest("[data-csv]")) download(target.closest("[data-csv]"));
     if (target.closest("[data-toggle-theme]")) {
       root.dataset.theme = remembered(root.dataset.theme === "dark" ? "light" : "dark");
       dispatchEvent(new Event("gpuscope-theme"));

@@ -3,9 +3,30 @@
 
 (() => {
   const touched = new Set();
-  let requests = 0;
-  const query = () => ({ search: location.search, request: requests++ });
-  const redraw = (part) => dash_clientside.set_props(part === "page" ? "query" : "detail-query", { data: query() });
+  const RETRY_MS = 2000;
+  let requests = 0, pending = null;
+  function query(part) {
+    pending = part;
+    return { search: location.search, request: ++requests };
+  }
+
+  // Dash drops an answer once the same part is asked for again. Between the two parts, that is done here.
+  function redraw(part) {
+    if (pending === "page" || document.body.classList.contains("stale")) part = "page";
+    if (part === "page" && pending === "detail" && document.getElementById("detail")) {
+      dash_clientside.set_props("detail-query", { data: null });
+    }
+    dash_clientside.set_props(part === "page" ? "query" : "detail-query", { data: query(part) });
+  }
+
+  // Dash calls this as each callback ends. On a failure it would leave the old figures, and say nothing.
+  gpuscope.answered = (callback, { error, payload }) => {
+    const request = payload?.inputs[0]?.value?.request;
+    if (request !== requests) return;
+    pending = null;
+    document.body.classList.toggle("stale", Boolean(error));
+    if (error) setTimeout(() => request === requests && redraw("page"), RETRY_MS);
+  };
 
   // What the server said of the page on the screen.
   const drawn = () => document.querySelector("main")?.dataset ?? {};
@@ -78,7 +99,7 @@
   ]);
   window.dash_clientside = Object.assign(window.dash_clientside ?? {}, {
     gpuscope: {
-      query,
+      query: () => query("page"),
       control() {
         for (const [id, value] of changed()) {
           const text = String(value ?? "");
@@ -100,10 +121,6 @@
       },
     },
   });
-
-  window.dashAgGridFunctions = {
-    tenths: (value) => value?.toLocaleString("en", { minimumFractionDigits: 1, maximumFractionDigits: 1 }) ?? "\u2013",
-  };
 
   gpuscope.widget("[data-title]", (element) => (document.title = element.dataset.title));
   gpuscope.widget("[data-poll]", (element) => {

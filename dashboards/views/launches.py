@@ -56,7 +56,6 @@ def page(context: Context) -> Element:
             Detail(detail(context)),
             note=f"Totals over {means.covered(scope)}. A kernel with several roles has a row for each."
             + " Click one for its full name." * context.live,
-            tools=download(launches.by_kernel, "kernels"),
         ),
         _by_op(launches, scope),
     )
@@ -206,8 +205,7 @@ def _cpu_ops(context: Context) -> Element:
     ops = context.scope.part.critical_path.kernels.rename(columns={"ns": "critical_ns"})
     return card(
         "Ops on the critical path",
-        Grid(ops, {"name": "Op", "role": "Role", "critical_ns": "On the path"}, "kernel"),
+        Grid(ops, {"name": "Op", "role": "Role", "critical_ns": "On the path"}, "kernel", "ops"),
         Detail(detail(context)),
         note=f"Totals over {means.covered(context.scope)}.",
-        tools=download(ops, "ops"),
     )
