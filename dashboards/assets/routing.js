@@ -21,8 +21,9 @@
 
   // Dash calls this as each callback ends. On a failure it would leave the old figures, and say nothing.
   gpuscope.answered = (callback, { error, payload }) => {
-    const request = payload?.inputs[0]?.value?.request;
-    if (request !== requests) return;
+    // A failure does not say which request it was.
+    const request = error ? requests : payload?.inputs[0]?.value?.request;
+    if (callback.clientside_function || request !== requests) return;
     pending = null;
     document.body.classList.toggle("stale", Boolean(error));
     if (error) setTimeout(() => request === requests && redraw("page"), RETRY_MS);

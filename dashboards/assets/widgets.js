@@ -36,6 +36,7 @@ document.addEventListener("pointerdown", (event) => {
   const mark = event.target.closest(".dash-slider-mark");
   if (!mark) return;
   event.stopPropagation();
+  document.activeElement.blur(); // or the box would hand in its old value afterwards
   const value = JSON.parse(mark.closest("[data-marks]").dataset.marks)[mark.textContent];
   dash_clientside.set_props(JSON.parse(mark.closest(".dash-slider-container").id), { value });
 }, true);

@@ -51,14 +51,14 @@ def test_a_slider_takes_exactly_what_is_typed_or_clicked(tab):
 def test_a_late_answer_looks_pending_and_never_replaces_a_newer_one(tab):
     page, held = tab("?run=eager&view=whatif"), []
     expect(page.locator("#detail")).to_contain_text("Speedup")
-    page.route("**/_dash-update-component", lambda route: held.append(route), times=1)
+    page.route("**/_dash-update-component*", lambda route: held.append(route), times=1)
     page.get_by_role("slider").first.press("Home")
     expect(page.locator("#detail > *").first).to_have_css("opacity", "0.5")
     visit(page, "timeline")
-    with page.expect_response("**/_dash-update-component") as late:
+    with page.expect_response("**/_dash-update-component*") as late:
         held[0].continue_()
     late.value.finished()
-    page.route("**/_dash-update-component", lambda route: held.append(route), times=1)
+    page.route("**/_dash-update-component*", lambda route: held.append(route), times=1)
     page.locator(".tabs").get_by_text("Overview").click()
     expect(page.locator("main")).to_have_css("opacity", "0.5")
     assert "Speedup" not in page.locator("#detail").inner_text()
