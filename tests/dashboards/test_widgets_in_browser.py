@@ -12,10 +12,10 @@ from gpuscope.dashboards.server import listen
 
 def test_the_csv_and_the_url_hold_the_table_that_is_shown(tab, library):
     kernels = next(iter(library.runs["eager"].analysis.by_phase.values())).launches.by_kernel
-    wanted = kernels[kernels["kernel"].str.contains("gemm", case=False)].sort_values("total_ns")
+    wanted = kernels[kernels["kernel"].str.contains("moe", case=False)].sort_values("total_ns")
     assert 1 < len(wanted) < len(kernels)
     page = tab("?run=eager&view=launches")
-    page.get_by_label("Kernel Filter Input").fill("gemm")
+    page.get_by_label("Kernel Filter Input").fill("moe")
     for way in ("descending", "ascending"):
         page.locator(".ag-header-cell-text", has_text="Running").click()
         expect(page.locator(f"[aria-sort={way}]")).to_have_count(1)
@@ -23,7 +23,7 @@ def test_the_csv_and_the_url_hold_the_table_that_is_shown(tab, library):
     for leave_and_return in (lambda: None, page.reload, lambda: (visit(page, "moe"), page.go_back())):
         leave_and_return()
         expect(page.locator(".ag-row")).to_have_count(len(wanted))
-        expect(page.get_by_label("Kernel Filter Input")).to_have_value("gemm")
+        expect(page.get_by_label("Kernel Filter Input")).to_have_value("moe")
         with page.expect_download() as download:
             page.get_by_title("Download kernels.csv").click()
         rows = csv.DictReader(download.value.path().read_text("utf-8-sig").splitlines())
