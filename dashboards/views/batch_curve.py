@@ -41,6 +41,8 @@ def curve(context: Context, changes: Changes, prediction: Prediction) -> Element
     if (sweep := bench.sweep(others, phase)) is None:
         bench.curves = bench.curves | {key: True}
         return None
+    if not context.live and phase and phase != sweep.phase:
+        return None  # a report has it under its own phase
     points = []
     for batch in sweep.batches:
         points.append(bench.point(others, sweep.phase, batch))

@@ -39,11 +39,17 @@ def cards(context: Context) -> Iterator[Element]:
     yield from _on_path(context, steps)
 
 
+def lists_host(context: Context) -> bool:
+    path = context.scope.part.unprofiled_path
+    named = len(path.host_frames) or len(path.host_ops)
+    return bool(named) and path.cause_ns["host"] + path.cause_ns["launch"] > _NOTABLE_HOST * path.length_ns
+
+
 def _on_path(context: Context, steps: int) -> Iterator[Element]:
     path = context.scope.part.unprofiled_path
     on_host, in_ops, total = path.cause_ns["host"], sum(path.role_ns.values()), path.length_ns / steps
     lists = {_ROLES: dict(path.role_ns)} if in_ops > _NOTABLE_OPS * path.length_ns else {}
-    if on_host + path.cause_ns["launch"] > _NOTABLE_HOST * path.length_ns:
+    if lists_host(context):
         frames = {"Python frames": path.host_frames, "Host ops": path.host_ops}
         host = {title: dict(zip(f["name"], f["ns"], strict=True)) for title, f in frames.items() if len(f)}
         lists = host | lists if on_host > in_ops else lists | host

@@ -43,6 +43,7 @@ def late_ranks(context: Context) -> Element | None:
     if not (said := list(peers(context.analysis))) or (found := context.analysis.collectives) is None:
         return None
     late = found.late_ranks
+    listed = context.live and len(late)  # a report has this table with the collectives
     titles = {"rank": "Rank", "times_last": "Came last", "caused_ns": "Peers waited", "reason": "Why"}
     ranked = table(
         late,
@@ -54,10 +55,10 @@ def late_ranks(context: Context) -> Element | None:
     return card(
         "Across ranks",
         (el("p.finding", words[0].upper() + words[1:] + ".") for name, words in said if name == "late rank"),
-        ranked if len(late) else None,
+        ranked if listed else None,
         facts(each for each in said if each[0] != "late rank"),
         note="As recorded, over all steps.",
-        tools=download(late, "late-ranks") if len(late) else None,
+        tools=download(late, "late-ranks") if listed else None,
     )
 
 

@@ -32,7 +32,7 @@ def summary(context: Context) -> Iterator[Content]:
     )
     left: list[Content] = [*causes.cards(context)]
     right: list[Content] = [gaps.pipeline(context), advice.changes(context)]
-    shorter = left if len(analysis.recommendations) > _FEW_CHANGES else right
+    shorter = right if len(analysis.recommendations) <= _FEW_CHANGES or causes.lists_host(context) else left
     shorter += [advice.fuse_or_split(context), doubts]
     answer = _verdict(context), headline.figures(context, first=True), columns(stack(left), stack(right))
     shared = gaps.late_ranks(context), gaps.outliers(context), engine.metrics(context)

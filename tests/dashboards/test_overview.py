@@ -14,7 +14,7 @@ from typer.testing import CliRunner
 
 import gpuscope
 from gpuscope.cli import app
-from gpuscope.dashboards.blocks import Element
+from gpuscope.dashboards.blocks import Element, el
 from gpuscope.dashboards.library import Run
 from gpuscope.dashboards.report import write_report
 from gpuscope.dashboards.views import VIEWS, draw
@@ -67,8 +67,10 @@ def check_figures(said, data, phase):
         assert f"{gain} {change['title']}" in said
 
 
-def test_the_page_the_report_and_a_notebook_have_the_figures_of_the_json(real, tmp_path):
+def test_the_page_the_report_and_a_notebook_have_the_figures_of_the_json(real, tmp_path, monkeypatch):
     run, data = real
+    # The search for layouts takes seconds, and has tests of its own.
+    monkeypatch.setitem(VIEWS, "layouts", replace(VIEWS["layouts"], page=lambda _: el("div")))
     write_report(run.analysis, tmp_path / "report.html")
     report = (tmp_path / "report.html").read_text(encoding="utf-8")
     cell = run.analysis._repr_html_()
@@ -84,7 +86,7 @@ def test_the_page_the_report_and_a_notebook_have_the_figures_of_the_json(real, t
             (row["role"], int(row["time_ns"])) for row in downloads(page).get("headroom.csv", [])
         ] == roles
     assert "<script" not in cell and "data-figure" not in cell
-    assert len(report) < 12e6
+    assert len(report) < 12e6 and report.count('data-file="batch-curve.csv"') == 1
 
 
 def test_each_change_leads_to_a_what_if_with_its_figure(real):
