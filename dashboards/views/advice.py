@@ -3,9 +3,12 @@
 import pandas as pd
 
 from gpuscope.advice.advisor import Combination, Recommendation
+from gpuscope.advice.larger_batch import proposed_requests
+from gpuscope.analysis.timeline import Phase
 from gpuscope.dashboards.blocks import Content, Element, el
 from gpuscope.dashboards.parts import card
 from gpuscope.dashboards.tables import download
+from gpuscope.dashboards.views import choices
 from gpuscope.dashboards.views.context import Context
 from gpuscope.render.advice import change_title, late_changes, step_change, why_nothing
 from gpuscope.render.serving import answer, grounds
@@ -55,12 +58,17 @@ def _try(context: Context, change: Recommendation | Combination, on: object) -> 
     return context.button("Try it", "whatif", on=on, phase=change.phase)
 
 
+def _try_batch(context: Context, change: Recommendation) -> Element | None:
+    if not (context.live and choices.can_rescale(context)):
+        return None
+    now = choices.bench(context).editor.work.batches[Phase.DECODE].decode.count
+    return context.button("Try it", "whatif", on="", to_batch=proposed_requests(now), phase=change.phase)
+
+
 def _recommendation(context: Context, each: Recommendation, place: int | None, in_full: bool) -> Element:
     if place is None:
         actions = [
-            context.button("See every batch size", "whatif", on="", phase=each.phase)
-            if each.lengthens_step
-            else context.button("Compare layouts", "layouts")
+            _try_batch(context, each) if each.lengthens_step else context.button("Compare layouts", "layouts")
         ]
     else:
         shown = context.button("Show the evidence", "timeline", evidence=place) if each.example else None

@@ -17,7 +17,7 @@ from gpuscope.render.deployment import deployment_facts
 from gpuscope.render.server import by_the_engine
 from gpuscope.units import count, duration, numbers, step_name
 
-_FEW_CHANGES = 2
+_FEW_CHANGES = 4
 
 
 def page(context: Context) -> Element:

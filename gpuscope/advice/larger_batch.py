@@ -20,13 +20,17 @@ _TIMES = 2
 _LEAST_GAIN = 1.1
 
 
+def proposed_requests(now: float) -> int:
+    return round(now * _TIMES)
+
+
 def propose(diagnosis: Diagnosis) -> Iterator[EstimatedChange]:
     step, usable = diagnosis.efficiency.step_work, usable_bytes(diagnosis.deployment.gpu.value)
     batch, predictor = diagnosis.efficiency.batches.get(Phase.DECODE), diagnosis.predictor
     before = predictor.baseline.step_ns
     if not (step and usable and batch and batch.decode.context > 0 and Phase.DECODE in before):
         return
-    now, then = round(batch.decode.count), round(batch.decode.count * _TIMES)
+    now, then = round(batch.decode.count), proposed_requests(batch.decode.count)
     move = Move(diagnosis.job, diagnosis.efficiency, Target(batch=then))
     larger = move.phases[Phase.DECODE].after
     filled = (larger.weight_bytes + larger.cache_bytes) / usable

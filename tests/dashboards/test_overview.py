@@ -94,10 +94,12 @@ def test_each_change_leads_to_a_what_if_with_its_figure(real):
     tried = 0
     for change in of_class(overview(run), "change"):
         for link in (link for link in attributes(change, "href") if "view=whatif" in link):
-            context = replace(context_of(run), query=dict(parse_qsl(link[1:])))
+            context = replace(context_of(run), query=dict(parse_qsl(link[1:], keep_blank_values=True)))
             said = words(of_class(draw(VIEWS["whatif"], context), "tiles")[0])
             gain, after = words(change).split()[0], re.search(r"→ (\S+ \w+)", words(change))
-            assert gain in said and (not after or after[1] in said), words(change)
+            assert not after or f"Predicted {after[1]}" in said, words(change)
+            # A larger batch is advised by its gain with the prefills, and tried by its gain in decode.
+            assert gain in said or "to_batch" in link, words(change)
             tried += 1
     assert tried
 
