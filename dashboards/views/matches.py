@@ -45,7 +45,7 @@ def _pieces(context: Context, proposal: Proposal) -> Iterator[Element]:
     several = sum(rows is not None for _, rows in pieces) > 1
 
     def item(words: str, line: int | None) -> Element:
-        url = context.url(**picks.to_op(None), line=line)
+        url = context.url(None, **picks.to_op(None), line=line)
         return el("li", el("a", words, href=url, aria_current=str(line == shown).lower()))
 
     items = [
