@@ -94,7 +94,9 @@ def role_points(inspector: Inspector, phase: str | None, gpu: Gpu) -> pd.DataFra
                 flops[work.inputs] += times * work.flops
         known = flops and pd.notna(row["tflops"]) and pd.notna(row["gbps"])
         place = _place(gpu, row["flops"], row["bytes"], max(flops, key=flops.__getitem__)) if known else {}
-        records.append(dict.fromkeys(_PLACE.split()) | row | place)
+        records.append(
+            dict.fromkeys(_PLACE.split()) | {str(key): value for key, value in row.items()} | place
+        )
     return frame(
         records, f"role time_ns flops bytes {_PLACE} tflops gbps floor_ns limit best_ns best_backend"
     )
@@ -227,7 +229,7 @@ def _marks(
 
 def _about_role(role: Row) -> str:
     work = f"{role['flops'] / 1e9:,.2f} GFLOP in {role['precision']}, and {size(role['bytes'])}"
-    floor = (
+    floor: list[str] = (
         [f"floor {duration(role['floor_ns'])}, set by {role['limit']}"] if pd.notna(role["floor_ns"]) else []
     )
     return hover(f"{role['role']}: {duration(role['time_ns'])}", work, *floor)
