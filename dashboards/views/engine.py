@@ -53,6 +53,8 @@ def figures(context: Context) -> Element | None:
         ("In the queue", server.queue_ns, "mean"),
     )
     return tiles(
-        step and tile("Decode step", duration(step.step_ns), f"mean, at {count(step.batch, 'request')}"),
+        tile("Decode step", duration(step.step_ns), f"mean, at {count(step.batch, 'request')}")
+        if step
+        else None,
         (tile(label, duration(found.mean), note) for label, found, note in latencies if found),
     )

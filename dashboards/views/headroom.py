@@ -109,7 +109,7 @@ def _bar(row: Row, longest: float) -> Element:
     def place(ns: float) -> str:
         return f"{100 * min(ns / longest, 1):.2f}%"
 
-    low = row["floor_ns"] if pd.isna(row["floor_low_ns"]) else row["floor_low_ns"]
+    low: float = row["floor_ns"] if pd.isna(row["floor_low_ns"]) else row["floor_low_ns"]
     layers = {"taken": row["time_ns"]}
     if pd.notna(row["floor_ns"]):
         layers |= {"doubt": row["floor_high_ns"], "floor": low}
