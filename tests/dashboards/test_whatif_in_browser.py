@@ -1,6 +1,7 @@
 from browser_pages import query
-from dashboard_runs import rescalable
+from dashboard_runs import rescalable, run_of
 from playwright.sync_api import expect
+from sketch import DECODE, GEMM, Sketch
 
 import gpuscope
 from gpuscope.dashboards.library import Run
@@ -29,6 +30,27 @@ def test_a_switch_a_field_and_the_curve_give_what_whatif_does(tab, library, tmp_
     assert query(page)["to_batch"] == "48"
 
 
-def test_compare_says_under_its_headline_that_stacks_inflate_one_side(tab):
-    page = tab("?run=eager&view=compare&after=graphed")
+def stacked(frames):
+    """Host-bound steps, with this many traced Python frames before each launch."""
+    sketch, now = Sketch(), 0
+    sketch.header["synthetic"] = True
+    for _ in range(6):
+        began = now
+        for _ in range(10):
+            sketch.span("cpu_op", "aten::slice", now + 1, now + 2)
+            sketch.span("cpu_op", "aten::as_strided", now + 1.5, now + 1.5)
+            for depth in range(frames):
+                start = now + 4 + depth / 2
+                sketch.span("python_function", f"model.py({depth}): f", start, start + frames - depth)
+            now += 20 + frames
+            sketch.kernel(GEMM, now + 8, now + 11, by=sketch.call("cudaLaunchKernel", now, now + 6))
+            now += 6
+        sketch.mark(DECODE, began + 0.5, now)
+        now += 3
+    return sketch
+
+
+def test_compare_says_under_its_headline_that_stacks_inflate_one_side(tab, library):
+    before, after = (library.add(run_of(stacked(frames), name=f"frames{frames}")) for frames in (12, 0))
+    page = tab(f"?run={before}&view=compare&after={after}")
     expect(page.locator(".finding", has_text="Python stacks inflate the first recording")).to_be_in_viewport()
