@@ -102,7 +102,12 @@ def _charts(
 
     def drawn(title: str, values: dict[Point, tuple[float, float, float]], recorded: float) -> Chart:
         likely, low, high = ([values[each][place] for each in points] for place in range(3))
-        band = {"x": batches + batches[::-1], "y": low + high[::-1], "fill": "toself", "fillcolor": _BAND}
+        band: Trace = {
+            "x": batches + batches[::-1],
+            "y": low + high[::-1],
+            "fill": "toself",
+            "fillcolor": _BAND,
+        }
         line = {
             "name": "predicted",
             "x": batches,
@@ -113,7 +118,7 @@ def _charts(
             "hovertext": list(map(_hover, points)),
             **({"customdata": [context.url(to_batch=each) for each in batches]} if context.live else {}),
         }
-        traces = [
+        traces: list[Trace] = [
             band | {"name": "range", "mode": "none", "hoverinfo": "skip", "showlegend": False},
             line,
             _mark("recorded", sweep.recorded, recorded, "diamond-open", "host"),
