@@ -45,7 +45,7 @@ def test_a_slider_takes_exactly_what_is_typed_or_clicked(tab):
             mark.click()
             value = mark.inner_text().removesuffix("x")
             expect(slider.get_by_role("slider")).to_have_attribute("aria-valuenow", value)
-    expect(page).to_have_url(re.compile("link=4"))
+    expect(page).to_have_url(re.compile(f"link={value}"))
 
 
 def test_a_late_answer_looks_pending_and_never_replaces_a_newer_one(tab):
