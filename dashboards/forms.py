@@ -24,7 +24,12 @@ _FLAG = re.compile(
 )
 # A page shows its details unasked.
 _ASK_FOR_DETAILS = re.compile(r" ?Add --details\b[^.]*\.")
-_TERMINAL_ONLY = ("--details", "--json")
+_TERMINAL_ONLY = {
+    "--details": "analyze",
+    "--json": "analyze",
+    "--rules": "dashboard",
+    "--window": "dashboard",
+}
 
 
 def form(
@@ -86,7 +91,7 @@ def in_fields(words: str) -> str:
     def reworded(found: re.Match[str]) -> str:
         flag, verb, space = found["flag"], found["verb"] or "", found["number"] or ""
         if flag in _TERMINAL_ONLY:
-            return found[0].replace(flag, f"gpuscope analyze {flag}")
+            return found[0].replace(flag, f"gpuscope {_TERMINAL_ONLY[flag]} {flag}")
         if flag not in _LABELS:
             return found[0]
         if verb and (space or verb.lower() != "give "):

@@ -3,8 +3,6 @@
 import pandas as pd
 
 from gpuscope.advice.advisor import Combination, Recommendation
-from gpuscope.advice.larger_batch import proposed_requests
-from gpuscope.analysis.timeline import Phase
 from gpuscope.dashboards.blocks import Content, Element, el
 from gpuscope.dashboards.parts import card
 from gpuscope.dashboards.tables import download
@@ -18,13 +16,14 @@ from gpuscope.results.analysis import proposals_of
 def changes(context: Context) -> Element:
     analysis = context.analysis
     places = {proposal.title: place for place, proposal in enumerate(proposals_of(analysis))}
+    key = choices.keys(context)
     items = [
         _recommendation(context, each, places.get(each.title), number == 0)
         for number, each in enumerate(analysis.recommendations)
     ]
     shown = analysis.advice.to_dict("records")
     if plan := analysis.plan:
-        together, titles = ",".join(str(places[title]) for title in plan.changes), " + ".join(plan.changes)
+        together, titles = ",".join(key[places[title]] for title in plan.changes), " + ".join(plan.changes)
         notes = (el("p.note", words) for words in (titles, *late_changes(analysis, plan)))
         items.append(_change("Together", plan, el(".actions", _try(context, plan, together)), notes))
         shown.append({**vars(plan), "kind": "together", "title": titles})  # type: ignore[dict-item]
@@ -54,15 +53,16 @@ def fuse_or_split(context: Context) -> Element | None:
     )
 
 
-def _try(context: Context, change: Recommendation | Combination, on: object) -> Element | None:
+def _try(context: Context, change: Recommendation | Combination, on: str) -> Element | None:
     return context.button("Try it", "whatif", on=on, phase=change.phase)
 
 
 def _try_batch(context: Context, change: Recommendation) -> Element | None:
     if not (context.live and choices.can_rescale(context)):
         return None
-    now = choices.bench(context).editor.work.batches[Phase.DECODE].decode.count
-    return context.button("Try it", "whatif", on="", to_batch=proposed_requests(now), phase=change.phase)
+    return context.button(
+        "Try it", "whatif", on="", to_batch=choices.advised_batch(context), phase=change.phase
+    )
 
 
 def _recommendation(context: Context, each: Recommendation, place: int | None, in_full: bool) -> Element:
@@ -72,7 +72,7 @@ def _recommendation(context: Context, each: Recommendation, place: int | None, i
         ]
     else:
         shown = context.button("Show the evidence", "timeline", evidence=place) if each.example else None
-        actions = [_try(context, each, place), shown]
+        actions = [_try(context, each, choices.keys(context)[place]), shown]
     notes = " ".join((*each.assumptions, *each.caveats))
     details = (
         el("ul", (el("li", line) for line in each.evidence), el("li.note", notes) if notes else None),

@@ -1,13 +1,16 @@
 """The what-if's switches and sliders, and the URL's choice as the arguments of `gpuscope.whatif`."""
 
 import math
+from collections import Counter
 from collections.abc import Iterator
 from functools import lru_cache, partial
 from weakref import WeakKeyDictionary
 
 from gpuscope.advice.diagnosis import Proposal
+from gpuscope.advice.larger_batch import proposed_requests
+from gpuscope.analysis.timeline import Phase
 from gpuscope.dashboards.blocks import Control, Element, el
-from gpuscope.dashboards.fields import TARGET
+from gpuscope.dashboards.fields import EAGER, TARGET
 from gpuscope.dashboards.forms import command
 from gpuscope.dashboards.palette import colour
 from gpuscope.dashboards.parts import card, swatch
@@ -19,6 +22,7 @@ from gpuscope.results.batch_curve import plan_sweep, point
 from gpuscope.results.changes import SWITCH_OF, Changes, Editor
 from gpuscope.results.prediction import predict
 from gpuscope.rules import Role
+from gpuscope.units import speedup
 
 SWITCHES = {
     "cuda_graphs": "Capture all eager launches",
@@ -67,13 +71,24 @@ def changes(context: Context) -> Changes:
     return bench(context).editor.including(asked, list(recommended(context).values()))
 
 
+def keys(context: Context) -> list[str]:
+    """What a URL calls each recommendation. Its place would not do, as a correction ranks them anew."""
+    seen, found = Counter[str](), []
+    for each in proposals_of(context.analysis):
+        seen[each.kind] += 1
+        found.append(f"{each.kind}.{seen[each.kind]}")
+    return found
+
+
 def recommended(context: Context) -> dict[int, Proposal]:
     """At first, the best change; in a file, which has no switches, the whole plan."""
     analysis = context.analysis
     proposals = dict(enumerate(proposals_of(analysis)))
     if "on" in context.query:
-        on, same = context.query["on"].split(","), _same_switches(context)
-        return {place: each for place, each in proposals.items() if str(place) in on or same.get(place) in on}
+        on, same, key = set(context.query["on"].split(",")), _same_switches(context), keys(context)
+        return {
+            place: each for place, each in proposals.items() if on & {key[place], str(place), same.get(place)}
+        }
     if analysis.plan and not context.live:
         return {place: each for place, each in proposals.items() if each.title in analysis.plan.changes}
     return {
@@ -83,14 +98,22 @@ def recommended(context: Context) -> dict[int, Proposal]:
     }
 
 
-def set_aside(context: Context, chosen: Changes) -> Iterator[str]:
-    """The recommendations that are switched on, and that another choice replaces."""
+def remarks(context: Context, chosen: Changes) -> Iterator[str]:
+    """What the figures hold, or leave out, that someone who has just made this choice may not expect."""
     editor = bench(context).editor
     for each in recommended(context).values():
         if each.weights and chosen.to_precision not in (None, each.weights):
             yield f"“{each.title}” is left out, since the new weights are {chosen.to_precision}."
         elif (switch := SWITCH_OF.get(each.kind)) in chosen.switches and not editor.is_option(each):
             yield f"“{each.title}” is left out, since “{SWITCHES[str(switch)]}” acts on the same ops."
+        elif "on" not in context.query and context.live:
+            yield f"This includes “{each.title}”, the best recommendation, which is switched on at first."
+    for advice in context.analysis.recommendations:
+        if advice.lengthens_step and chosen.to_batch and chosen == Changes(to_batch=advised_batch(context)):
+            yield (
+                f"The Overview's {speedup(advice.speedup, advice.low, advice.high)} is end to end: it also "
+                "counts each request's prefill, and its range leaves out the doubt about the recorded step."
+            )
 
 
 def can_rescale(context: Context) -> bool:
@@ -100,11 +123,15 @@ def can_rescale(context: Context) -> bool:
         return False
 
 
+def advised_batch(context: Context) -> int:
+    return proposed_requests(bench(context).editor.work.batches[Phase.DECODE].decode.count)
+
+
 def command_line(context: Context, chosen: Changes) -> str:
     assert context.run and context.library
     run = context.run
     words = [path.name if run.dropped_in else str(path) for path in run.paths] or [run.name]
-    for name, value in run.options.items():
+    for name, value in {**run.options, "eager": run.eager, **context.keywords([EAGER])}.items():
         words += [_flag(name), str(value)] if value is not None else []
     words += ["--window", context.library.window] * (context.library.window != "steps")
     words += [word for path in context.library.rules for word in ("--rules", str(path))]
@@ -129,7 +156,7 @@ def as_recorded(context: Context) -> dict[str, str]:
 
 def switches(context: Context) -> Element:
     """One list: the recommendations, then each of the command's switches that none of them is."""
-    analysis, same = context.analysis, _same_switches(context)
+    analysis, same, key = context.analysis, _same_switches(context), keys(context)
     gains = {each.title: f"{each.speedup:.2f}x" for each in analysis.recommendations}
     gains |= {
         title: f"{gain:.2f}x" + ", within noise" * (gain >= 1)
@@ -139,9 +166,10 @@ def switches(context: Context) -> Element:
     for place, each in enumerate(proposals_of(analysis)):
         whole = None if place in same else SWITCHES.get(SWITCH_OF.get(each.kind, ""))
         part = f"; not the same as “{whole}”" if whole else ""
-        options[str(place)] = f"{each.title} ({gains[each.title]}{part})"
+        options[key[place]] = f"{each.title} ({gains[each.title]}{part})"
     others = {name: words for name, words in SWITCHES.items() if name not in same.values()}
-    on = [*map(str, recommended(context)), *(others.keys() & set(context.query.get("on", "").split(",")))]
+    on = [key[place] for place in recommended(context)]
+    on += others.keys() & set(context.query.get("on", "").split(","))
     note = "In brackets, what a recommendation gains alone."
     return card("Changes", Control("switch", "on", ",".join(on), "detail", options | others), note=note)
 

@@ -26,6 +26,8 @@ def page(context: Context) -> Element:
     assert context.library and context.run
     known, before = context.library.runs, context.run
     others = [run for run in known.values() if run.name != before.name and not run.sample and run.inspector]
+    # A before and an after that were sent together go first.
+    others.sort(key=lambda run: not (run.dropped_in and run.dropped_in == before.dropped_in))
     after = known.get(context.query.get("after", "")) or next(iter(others), None)
     names = {name: name for name in known}
     choice = el(
@@ -44,10 +46,13 @@ def page(context: Context) -> Element:
         return stack(choice, waiting)
     if after.analysis is None:
         return stack(choice, absent(f"{after.name} holds no trace", "Choose another run."))
+    # Corrections belong to one side. An eager trace, for one, would move time between its roles alone.
+    recorded = (before.original or before).analysis
+    assert recorded
     try:
-        comparison = _compared(context.analysis.recording, after.analysis.recording, context.library.window)
+        comparison = _compared(recorded.recording, after.analysis.recording, context.library.window)
     except InputError as error:
-        return stack(choice, absent(f"{after.name}: {error.cause}", error.remedy))
+        return stack(choice, absent(f"{after.name}: {error.cause}", context.reword(error.remedy)))
     return stack(
         choice,
         summary(comparison, context.scope.phase, context.phase_switch(), partial(_paths, context, after)),

@@ -9,7 +9,7 @@ from urllib.parse import urlencode
 from gpuscope.analysis.devices import working_devices
 from gpuscope.dashboards.blocks import Content, Element, el
 from gpuscope.dashboards.fields import CORRECTIONS, Field
-from gpuscope.dashboards.forms import keywords
+from gpuscope.dashboards.forms import in_fields, keywords
 from gpuscope.dashboards.library import Library, Run
 from gpuscope.dashboards.timeline.inspection import Inspector
 from gpuscope.replay.breakdown import Breakdown
@@ -78,6 +78,10 @@ class Context:
 
     def keywords(self, fields: Iterable[Field]) -> dict[str, Any]:
         return keywords(fields, self.query, self.library.files if self.library else {})
+
+    def reword(self, words: str) -> str:
+        """A page has fields where the terminal has flags. A file has neither, and keeps the flags."""
+        return in_fields(words) if self.live else words
 
     def row(self, name: str, size: int) -> int | None:
         value = self.number(name, 0, size - 1)

@@ -67,9 +67,8 @@ def detail(context: Context) -> Element:
         )
     if not run.ready:
         return waiting("Analysing again", "With the deployment that you gave.", "detail")
-    reword = in_fields if context.live else str
     conflicts = [
-        el(".finding", el("p", reword(each.message)), el("p.note", reword(each.remedy)))
+        el(".finding", el("p", context.reword(each.message)), el("p.note", context.reword(each.remedy)))
         for each in (job_of(run.analysis.recording).conflicts if run.analysis else ())
     ]
     return stack(

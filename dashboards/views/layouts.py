@@ -27,7 +27,7 @@ def page(context: Context) -> Element:
 
 
 def detail(context: Context) -> Element:
-    named = in_fields if context.live else str
+    named = context.reword
     try:
         words = PlanWords(question.planned(context))
     except InputError as error:

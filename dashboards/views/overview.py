@@ -1,6 +1,6 @@
 """The answer: the verdict, where a step's time goes, and what to change."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 
 import pandas as pd
@@ -28,7 +28,9 @@ def summary(context: Context) -> Iterator[Content]:
     """It needs no script. A file holds every phase, and what they share once."""
     analysis = context.analysis
     doubts = health(
-        analysis.health[analysis.health["code"] != "outlier_steps"], len(analysis.recording.ranks)
+        analysis.health[analysis.health["code"] != "outlier_steps"],
+        len(analysis.recording.ranks),
+        context.reword,
     )
     left: list[Content] = [*causes.cards(context)]
     right: list[Content] = [gaps.pipeline(context), advice.changes(context)]
@@ -53,7 +55,7 @@ def no_work(context: Context) -> Element:
     return stack(
         el(".heading", el("div", el("h1", no_verdict(analysis)), about)),
         engine.figures(context),
-        columns(engine.metrics(context), health(analysis.health, len(recording.ranks))),
+        columns(engine.metrics(context), health(analysis.health, len(recording.ranks), context.reword)),
         _environment(context),
     )
 
@@ -84,19 +86,20 @@ def _deployed(context: Context) -> Content:
     )
 
 
-def health(findings: pd.DataFrame, ranks: int) -> Element | None:
+def health(findings: pd.DataFrame, ranks: int, reword: Callable[[str], str] = str) -> Element | None:
     """One entry for each kind of finding, with the others of its kind folded away."""
 
     def worded(finding: "pd.Series[str]") -> str:
         some = finding["ranks"] and len(finding["ranks"]) < ranks
-        return f"On {numbers(map(int, finding['ranks']), 'rank')}: " * bool(some) + finding["message"]
+        return f"On {numbers(map(int, finding['ranks']), 'rank')}: " * bool(some) + reword(finding["message"])
 
     items = []
     for _, alike in findings.groupby("code", sort=False):
         first, *rest = (worded(row) for _, row in alike.iterrows())
         more = el("details", el("summary", f"{len(rest)} more like it"), (el("p", each) for each in rest))
+        remedy = alike["remedy"].iloc[0]
         items.append(
-            el(".finding", el("p", first), el("p.note", alike["remedy"].iloc[0]), more if rest else None)
+            el(".finding", el("p", first), el("p.note", remedy and reword(remedy)), more if rest else None)
         )
     return card("About this recording", items) if items else None
 

@@ -47,14 +47,16 @@ def detail(context: Context) -> Element:
     summary, *causes = outcome(prediction, context.scope.phase)
     return stack(
         summary,
-        (el("p.note", words) for words in choices.set_aside(context, changes)),
+        (el("p", words) for words in choices.remarks(context, changes)),
         batch_curve.curve(context, changes, prediction),
         causes,
         _paths(context, prediction),
         _evidence(context),
         assumptions(prediction, context.live) if context.live or changes != Changes() else None,
         _command(context, changes) if context.live and changes != Changes() else None,
-        overview.health(prediction.health, len(context.analysis.recording.ranks)) if context.live else None,
+        overview.health(prediction.health, len(context.analysis.recording.ranks), in_fields)
+        if context.live
+        else None,
     )
 
 

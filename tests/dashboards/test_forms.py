@@ -69,6 +69,7 @@ def test_a_bad_value_names_its_field(name, text):
         ("Run gpuscope interference, and pass --seed.", "Run gpuscope interference, and fill in “Seed”."),
         ("It is slow. Add --details for ranks and kernels.", "It is slow."),
         ("They are in --json.", "They are in gpuscope analyze --json."),
+        ("Or add it with --rules.", "Or add it with gpuscope dashboard --rules."),
         ("Run gpuscope record --server URL --config model/ -o run.", None),
         ("Measure it: vllm bench serve --seed 1 --max-concurrency 8", None),
         ("Start SGLang with --enable-metrics and --context-length 4096.", None),

@@ -3,6 +3,7 @@
 import json
 import shlex
 from dataclasses import replace
+from urllib.parse import parse_qsl
 
 import pytest
 from dashboard_runs import EAGER, attributes, context_of, found, rescalable, words
@@ -12,10 +13,12 @@ from typer.testing import CliRunner
 import gpuscope
 from gpuscope.cli import app
 from gpuscope.dashboards.blocks import Chart, Control
-from gpuscope.dashboards.library import Run
-from gpuscope.dashboards.views import batch_curve, choices, whatif
+from gpuscope.dashboards.corrections import corrected
+from gpuscope.dashboards.library import Library, Run
+from gpuscope.dashboards.views import advice, batch_curve, choices, overview, whatif
 from gpuscope.dashboards.views.context import Context
 from gpuscope.results.analysis import proposals_of
+from gpuscope.results.changes import Changes
 
 ALL = ",".join(choices.SWITCHES)
 ALL_FLAGS = "--cuda-graphs --fuse --group-experts --overlap --balance --remove-syncs"
@@ -123,6 +126,44 @@ def test_a_real_trace_agrees_with_both_commands(corpus):
     assert_agrees(run, query, "--fuse --to-batch 32 --to-precision fp8")
 
 
+def test_a_switch_means_the_same_after_a_correction_and_a_tried_batch_explains_its_figure(corpus):
+    bare, config = opened(corpus / "moe/vllm-olmoe-rtxpro6000/decode.json.gz"), corpus / "models/OLMoE-1B-7B"
+    run = corrected(bare, {"config": "config"}, Library(cache=False, files={"config": config}))
+    assert [proposals_of(each.analysis)[0].kind == "fusion" for each in (bare, run)] == [True, False]
+
+    def tries(run):
+        links = attributes(advice.changes(context_of(run)), "href")
+        return [dict(parse_qsl(each[1:], keep_blank_values=True)) for each in links if "=whatif" in each]
+
+    [control] = found(choices.switches(context_of(bare)), Control)
+    for on in (tries(bare)[0]["on"], control.value):
+        assert choices.changes(context_of(run, on=on)) == Changes(frozenset({"fuse"}))
+
+    [batch] = (each["to_batch"] for each in tries(run) if "to_batch" in each)
+    [gain] = (each.speedup for each in run.analysis.recommendations if each.lengthens_step)
+    assert f"The Overview's {gain:.2f}x" in words(whatif.detail(context_of(run, on="", to_batch=batch)))
+    assert "The Overview's" not in words(whatif.detail(context_of(run, on="fuse", to_batch=batch)))
+
+
+def test_the_result_names_a_change_that_nobody_switched_on(looped):
+    said = f"This includes “{proposals_of(looped.analysis)[0].title}”"
+    assert said in words(whatif.detail(context_of(looped, expert_gemm=0.5)))
+    assert said not in words(whatif.detail(context_of(looped, expert_gemm=0.5, on="")))
+
+
+def test_the_command_has_the_eager_trace_of_the_command_line_or_the_page(looped, tmp_path):
+    run, library = replace(looped, eager=tmp_path / "given"), Library(files={"sent": tmp_path / "sent"})
+    for query, name in (({}, "given"), ({"eager": "sent"}, "sent")):
+        line = shlex.split(choices.command_line(Context(run, query, library), Changes()))
+        assert line[3:] == ["--eager", str(tmp_path / name)]
+
+
+def test_a_correction_that_the_trace_contradicts_is_named_by_its_field(served):
+    context = context_of(corrected(served, {"gpu": "B200"}, Library(cache=False)), on="")
+    for view in (overview.page, whatif.detail):
+        assert "“GPU” says B200" in (said := words(view(context))) and "--gpu" not in said
+
+
 def test_a_plan_with_balance_gives_one_figure_whatever_the_order(corpus):
     folder = corpus / "moe/sglang-qwen3-30b-a3b-tp4ep4-gb300"
     run = opened(folder, config=corpus / "models/Qwen3-30B-A3B")
@@ -131,7 +172,7 @@ def test_a_plan_with_balance_gives_one_figure_whatever_the_order(corpus):
 
 
 def test_a_part_of_a_switch_has_its_own_name_and_never_counts_twice(looped):
-    places = {each.kind: str(place) for place, each in enumerate(proposals_of(looped.analysis))}
+    places = {each.kind: f"{each.kind}.1" for each in proposals_of(looped.analysis)}
     [control] = found(choices.switches(context_of(looped)), Control)
     assert "not the same as “Fuse every chain that repeats”" in control.options[places["fusion"]]
     assert "fuse" in control.options and "group_experts" not in control.options

@@ -160,7 +160,7 @@ def _measurement(rules: Rules, pricing: Pricing, pair: tuple[Score, Score], wors
             score, worker = max(options, key=lambda each: each[1] in apart)
         return (
             f"Benchmark one {worker} worker, with 1 client and with {busy(score):,}, and plan from that with "
-            f"--benchmarks FILE --parallel {worker}: {clients(busy(score))}"
+            f"--benchmarks FILE and --parallel {worker}: {clients(busy(score))}"
         )
     use = "Add this run to --benchmarks" if "benchmarks" in source else "Record the server during this run"
     if doubt == "prefill":
