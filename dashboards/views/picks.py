@@ -111,8 +111,7 @@ def listed_places(context: Context, proposal: Proposal) -> list[Ints]:
 
 
 def evidence(context: Context, proposal: Proposal) -> Ints:
-    rest = [proposal.ops, *proposal.more.values()] if line_of(context, proposal) is None else []
-    return np.concatenate([*listed_places(context, proposal), *rest])
+    return proposal.all_ops if line_of(context, proposal) is None else listed_places(context, proposal)[0]
 
 
 def to_op(op: int | None) -> dict[str, object]:

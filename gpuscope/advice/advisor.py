@@ -197,7 +197,8 @@ def _fits(chosen: list[Proposal], proposal: Proposal) -> bool:
     if any(_undoes(each, proposal) or _undoes(proposal, each) for each in chosen):
         return False
     return not (
-        proposal.swaps and any(each.swaps and np.isin(proposal.ops, each.ops).any() for each in chosen)
+        proposal.swaps
+        and any(each.swaps and np.isin(proposal.all_ops, each.all_ops).any() for each in chosen)
     )
 
 

@@ -23,6 +23,7 @@ from gpuscope.replay.costs import Edit
 from gpuscope.replay.edges import Cause
 from gpuscope.replay.edits.grouping import Loops, find_loops
 from gpuscope.replay.job import TracedJob
+from gpuscope.replay.pace import StepPaths
 from gpuscope.replay.path import Path
 from gpuscope.replay.predict import Predictor
 from gpuscope.rules.choosing import Facts, Fix, Value
@@ -30,7 +31,7 @@ from gpuscope.serving.disaggregation import Estimate
 from gpuscope.serving.stalls import Stalls, find_stalls, serves
 from gpuscope.serving.steps import WorkerSteps, worker_steps
 from gpuscope.trace import MISSING, Ints, Mask
-from gpuscope.units import count, percent
+from gpuscope.units import count, percent, step_name
 
 
 @dataclass(frozen=True, eq=False)
@@ -51,6 +52,10 @@ class Proposal:
     brings: Mapping[str, Value] = field(default_factory=dict)  # facts that then hold
     removes: Mask | None = None  # the calls that it takes away, which then end no graph
     weights: str | None = None  # the format, where the change is that of `--to-precision`
+
+    @property
+    def all_ops(self) -> Ints:
+        return np.concatenate([self.ops, *self.places, *self.more.values()])
 
 
 @dataclass(frozen=True)
@@ -76,7 +81,7 @@ class EstimatedChange:
 class Diagnosis:
     predictor: Predictor
     path: Path  # as recorded
-    typical: Path  # of typical steps, without the profiler. Shares are of this one.
+    steady: StepPaths
     collectives: Collectives
 
     @property
@@ -94,6 +99,11 @@ class Diagnosis:
     @property
     def timeline(self) -> Timeline:
         return self.job.timeline
+
+    @cached_property
+    def typical(self) -> Path:
+        """Of typical steps, without the profiler. Shares are of this one."""
+        return self.steady.typical()
 
     @cached_property
     def loops(self) -> Loops:
@@ -156,7 +166,17 @@ class Diagnosis:
         return int(self.running_ns[ops].sum()) / self._length
 
     def on_path(self, ops: Ints) -> str:
-        return f"{percent(self.share_running(ops))} of the critical path"
+        """By phase where there are several: a few long prefills would make all of decode look small."""
+        window, shares = self.window, {}
+        for phase in window.phases if len(window.phases) > 1 and not window.whole else ():
+            if window.in_phase(phase)[ops].any():
+                path = self.steady.typical(phase)
+                ns = path.end - path.start
+                shares[phase] = percent(ns[np.isin(path.running, ops)].sum() / max(ns.sum(), 1))
+        if not shares:
+            return f"{percent(self.share_running(ops))} of the critical path"
+        first, *rest = (f"{share} {{}}in a {step_name(phase)}" for phase, share in shares.items())
+        return " and ".join([first.format("of the critical path "), *(each.format("") for each in rest)])
 
     @cached_property
     def running_ns(self) -> Ints:

@@ -3,6 +3,8 @@
 from collections.abc import Iterator
 from itertools import groupby
 
+import numpy as np
+
 from gpuscope.advice.diagnosis import Diagnosis, Proposal
 from gpuscope.advice.parts import Change, by_phase, evidence_of, ops_of, places_of, reach, time_ns
 from gpuscope.deployment.precision import FP4, FP8, INT4, Precision
@@ -11,7 +13,6 @@ from gpuscope.replay.edits.target.rescaling import Rescaled
 from gpuscope.replay.edits.target.setting import Target
 from gpuscope.replay.edits.target.sources import ACCURACY, sources
 from gpuscope.rules import Role
-from gpuscope.units import percent
 
 KIND = "lower_weights"
 _SLOWER_PREFILL = "Long prefills do not gain, and from FP8 take about twice as long in these GEMMs."
@@ -64,6 +65,6 @@ def _with_evidence(diagnosis: Diagnosis, lowered: list[Rescaled], now: Precision
         for role, subject in ((Role.EXPERT_GEMM, "experts"), (Role.DENSE_GEMM, "dense GEMMs"))
     }
     subject, parts = max(by_role.items(), key=lambda each: time_ns(each[1]))
-    share = percent(sum(diagnosis.share_running(part.ops) for part in parts))
-    evidence = f"{reach(parts, f'the {now.name.upper()} {subject}')}. They are {share} of the critical path."
+    share = diagnosis.on_path(np.concatenate([part.ops for part in parts]))
+    evidence = f"{reach(parts, f'the {now.name.upper()} {subject}')}. They are {share}."
     return Change.of(lowered, evidence)

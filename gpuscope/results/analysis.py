@@ -194,7 +194,7 @@ def analyze(source: Paths | Recording, *, window: str = "steps") -> Analysis:
     chosen, timeline = predictor.window, job.timeline
     path, steady = critical_path(job.graph, job.graph.recorded, chosen), StepPaths(predictor)
     collectives = summarise_collectives(timeline, job.matching, chosen.ops, job.gpu_of)
-    diagnosis = Diagnosis(predictor, path, steady.typical(), collectives)
+    diagnosis = Diagnosis(predictor, path, steady, collectives)
     efficiency, best = diagnosis.efficiency, diagnosis.best
     with ThreadPoolExecutor(1, "gpuscope-advise") as pool:
         advising = pool.submit(advise, diagnosis)
