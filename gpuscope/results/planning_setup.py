@@ -93,7 +93,7 @@ def read_inputs(asked: Question) -> Inputs:
     if asked.measured_gpus and not (asked.files or watched):
         raise InputError("--measured-gpus", "is the size of a benchmarked deployment", "Use --worker-gpus.")
     synthetic = bool(recording and recording.synthetic)
-    on_cpu = bool(recording and (recording.on_cpu or recording.environment.get("device") == "cpu"))
+    on_cpu = bool(recording and recording.on_cpu)
     return Inputs(evidence, deployment, rules, log, notes, synthetic, on_cpu, watched)
 
 

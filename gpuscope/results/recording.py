@@ -52,7 +52,9 @@ class Recording:
 
     @property
     def on_cpu(self) -> bool:
-        return self._job.timeline.on_cpu
+        timeline = self._job.timeline
+        # With metrics alone, only the server's settings tell.
+        return timeline.on_cpu or (not len(timeline.ops) and self.environment.get("device") == "cpu")
 
     @cached_property
     def environment(self) -> dict[str, str]:

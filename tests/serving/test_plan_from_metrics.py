@@ -110,6 +110,7 @@ def test_options_win_over_the_run(tmp_path):
     assert (plan.input_tokens, plan.layouts.kv_tokens[0], plan.tpot_limit_ms) == (2000, 50_000, 70)
     assert plan.fit.steps.total_ms[1] == pytest.approx(90, rel=0.15)
     assert repr(plan).startswith("[CPU]")
+    assert repr(gpuscope.analyze(tmp_path)).startswith("[CPU]")
 
 
 def without(*prefixes):
