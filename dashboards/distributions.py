@@ -5,10 +5,8 @@ import pandas as pd
 
 from gpuscope.analysis.arrays import groups, median, sum_by
 from gpuscope.analysis.frames import frame, texts
-from gpuscope.analysis.intervals import Intervals
 from gpuscope.analysis.timeline import ROLES, Phase
 from gpuscope.dashboards.timeline.inspection import Inspector
-from gpuscope.rules import Role
 from gpuscope.trace import MISSING, Ints, OpKind
 
 _BINS_IN_A_DECADE = 5
@@ -43,20 +41,6 @@ def queue_depth(inspector: Inspector, start: int, end: int, points: int) -> pd.D
         np.searchsorted(np.sort(each), start + times, "right") for each in (launched, ops.end[rows])
     )
     return pd.DataFrame({"time_ns": times, "ops": begun - ended})
-
-
-def exposed_in_turn(inspector: Inspector, rows: Ints) -> int:
-    """Exposed communication on all GPUs, with each kernel from when it has its stream to itself."""
-    ops, total = inspector.timeline.ops, 0
-    moves, is_kernel = ops.plays(Role.COMMUNICATION), ops.kind == OpKind.KERNEL
-    for device in groups(ops.rank[rows], ops.device[rows]):
-        mine = rows[device]
-        communication, compute = (
-            Intervals.union(ops.begin[each], ops.finish[each])
-            for each in (mine[moves[mine]], mine[is_kernel[mine] & ~moves[mine]])
-        )
-        total += communication.length - communication.shared(compute)
-    return total
 
 
 def layer_roles(inspector: Inspector, rows: Ints) -> pd.DataFrame:

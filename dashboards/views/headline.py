@@ -11,7 +11,6 @@ from gpuscope.analysis.devices import device_totals, working_devices
 from gpuscope.analysis.outliers import usual_times
 from gpuscope.analysis.timeline import Phase
 from gpuscope.dashboards.blocks import Element
-from gpuscope.dashboards.distributions import exposed_in_turn, ops_in
 from gpuscope.dashboards.parts import tile, tiles
 from gpuscope.dashboards.timeline.inspection import Inspector
 from gpuscope.dashboards.views import gaps
@@ -20,7 +19,6 @@ from gpuscope.render.advice import change_title
 from gpuscope.units import count, duration, numbers, percent, step_name
 
 _IN_STEP = 0.1  # a rank is in step with the lead if its steps are this close in length
-_NOTABLY_MORE = 1.5
 
 
 @dataclass(frozen=True)
@@ -64,16 +62,8 @@ def _use(context: Context, step_ns: int) -> Iterator[Element]:
         yield tile(
             "Exposed communication",
             duration(use.exposed * step_ns),
-            f"of {duration(use.communication * step_ns)}{where}, as recorded{_launched_early(context)}",
+            f"of {duration(use.communication * step_ns)}{where}, as recorded",
         )
-
-
-def _launched_early(context: Context) -> str:
-    """Dependent launch overlaps kernels that only wait, which makes communication look hidden."""
-    inspector, scope = context.inspector, context.scope
-    alone_ns = exposed_in_turn(inspector, ops_in(inspector, scope.phase))
-    more = alone_ns > _NOTABLY_MORE * scope.part.devices["exposed_comm_ns"].sum()
-    return ". Dependent launch makes it look smaller." * bool(more)
 
 
 def _first_change(context: Context) -> Element | None:
@@ -104,6 +94,6 @@ def usual_use(inspector: Inspector, phase: str | None) -> Use:
         spans = lengths.sum().to_dict()
     whole = sum(spans[rank] * working_devices(own) for rank, own in devices.groupby("rank")["busy_ns"])
     totals = (
-        devices[key].astype(float).sum(min_count=1) for key in ("busy_ns", "comm_ns", "exposed_comm_ns")
+        devices[key].astype(float).sum(min_count=1) for key in ("busy_ns", "own_comm_ns", "own_exposed_ns")
     )
     return Use(devices["rank"].unique().tolist(), *(min(ns / max(whole, 1), 1) for ns in totals))

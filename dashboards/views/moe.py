@@ -7,7 +7,7 @@ import pandas as pd
 
 from gpuscope.dashboards import distributions as found
 from gpuscope.dashboards import palette
-from gpuscope.dashboards.blocks import Chart, Content, Element, el
+from gpuscope.dashboards.blocks import Chart, Content, Element
 from gpuscope.dashboards.figures import axis, chart, counting_axis, hover, time_unit
 from gpuscope.dashboards.parts import absent, bars, card, columns, stack
 from gpuscope.dashboards.tables import download, table
@@ -17,7 +17,6 @@ from gpuscope.dashboards.views.context import Context
 from gpuscope.units import duration, percent
 
 _HIDDEN = "#f3cf95"
-_NOTABLY_MORE = 1.1
 
 
 def page(context: Context) -> Element:
@@ -180,7 +179,7 @@ def _exposure(context: Context) -> Element:
             ("beside another kernel", "hidden_ns", _HIDDEN),
         )
     ]
-    exposed, total = devices["exposed_comm_ns"].sum(), devices["comm_ns"].sum()
+    exposed, total = devices["own_exposed_ns"].sum(), devices["own_comm_ns"].sum()
     gap = 0.65 if len(kinds) < 3 else 0.35
     return card(
         "Hidden and exposed communication",
@@ -190,24 +189,10 @@ def _exposure(context: Context) -> Element:
             axis("", showgrid=False, ticksuffix="  "),
             bargap=gap,
         ),
-        _launched_early(context, exposed),
         means.against_overview(context, exposed / scope.rank_steps, "exposed"),
         note=f"{duration(exposed / scope.rank_steps)} of {duration(total / scope.rank_steps)} is exposed "
         f"({percent(exposed / max(total, 1))}): no other kernel runs beside it.",
         tools=download(kinds[::-1].round().reset_index(), "communication"),
-    )
-
-
-def _launched_early(context: Context, exposed_ns: int) -> Element | None:
-    scope = context.scope
-    alone_ns = found.exposed_in_turn(context.inspector, found.ops_in(context.inspector, scope.phase))
-    if alone_ns <= _NOTABLY_MORE * exposed_ns:
-        return None
-    return el(
-        "p.finding",
-        "With dependent launch, a kernel starts early and waits for the one before it. That overlap counts "
-        "as hidden here, but hides little. Counting each kernel from when it has its stream to itself, "
-        f"{duration(alone_ns / scope.rank_steps)} is exposed.",
     )
 
 

@@ -24,7 +24,8 @@ def device_totals(timeline: Timeline, in_window: Mask) -> pd.DataFrame:
         role_ns = sum_by(ops.role[kernels], ops.duration[kernels], len(ROLES))
         # A whole-graph record hides whatever communication is in it.
         visible = not (ops.kind[rows] == OpKind.GRAPH).any() or communication.length
-        hidden = communication.shared(busy(ops, kernels[~moves[kernels]]))
+        computes, own = kernels[~moves[kernels]], in_turn(ops, rows[moves[rows]])
+        hidden, own_hidden = communication.shared(busy(ops, computes)), own.shared(in_turn(ops, computes))
         records.append(
             {
                 "rank": ops.rank[rows[0]],
@@ -36,10 +37,13 @@ def device_totals(timeline: Timeline, in_window: Mask) -> pd.DataFrame:
                 "busy_ns": busy(ops, rows).length,
                 "comm_ns": communication.length if visible else None,
                 "exposed_comm_ns": communication.length - hidden if visible else None,
+                "own_comm_ns": own.length if visible else None,
+                "own_exposed_ns": own.length - own_hidden if visible else None,
                 "role_ns": {str(ROLES[role]): int(role_ns[role]) for role in np.unique(ops.role[kernels])},
             }
         )
-    return frame(records, "rank device name ops kernels span_ns busy_ns comm_ns exposed_comm_ns role_ns")
+    communicating = "comm_ns exposed_comm_ns own_comm_ns own_exposed_ns"
+    return frame(records, f"rank device name ops kernels span_ns busy_ns {communicating} role_ns")
 
 
 def communication_overlap(timeline: Timeline, in_window: Mask) -> pd.DataFrame:
@@ -47,11 +51,11 @@ def communication_overlap(timeline: Timeline, in_window: Mask) -> pd.DataFrame:
     ops, records = timeline.ops, []
     moves, waits = ops.plays(Role.COMMUNICATION), ops.has(Trait.PEER_WAIT)
     for rows in by_device(ops, in_window):
-        compute = busy(ops, rows[(ops.kind[rows] == OpKind.KERNEL) & ~moves[rows]])
+        compute = in_turn(ops, rows[(ops.kind[rows] == OpKind.KERNEL) & ~moves[rows]])
         rows = rows[moves[rows]]
         for (library, collective), group in communication_kinds(timeline, rows).items():
             mine = rows[group]
-            union, sized = busy(ops, mine), mine[(ops.blocks[mine] > 0) & ~waits[mine]]
+            union, sized = in_turn(ops, mine), mine[(ops.blocks[mine] > 0) & ~waits[mine]]
             hidden = union.shared(compute)
             sms = (
                 np.average(held_sms(timeline, sized), weights=ops.duration[sized] + 1) if len(sized) else None
@@ -97,6 +101,11 @@ def by_device(ops: DeviceOps, in_window: Mask) -> list[Ints]:
 
 def busy(ops: DeviceOps, rows: Ints) -> Intervals:
     return Intervals.union(ops.start[rows], ops.end[rows])
+
+
+def in_turn(ops: DeviceOps, rows: Ints) -> Intervals:
+    """Without the time that an op launched early waits for the one before it, which hides nothing."""
+    return Intervals.union(ops.begin[rows], ops.finish[rows])
 
 
 def working_devices(busy_ns: ArrayLike) -> int:

@@ -46,7 +46,7 @@ def launches(part: "Breakdown", each: int) -> Rows:
 def communication(part: "Breakdown", each: int) -> Rows:
     if not len(part.overlap):
         return
-    total, exposed = (part.devices[key].sum() / each for key in ("comm_ns", "exposed_comm_ns"))
+    total, exposed = (part.devices[key].sum() / each for key in ("own_comm_ns", "own_exposed_ns"))
     kinds = part.overlap.groupby(["library", "collective"])[["total_ns", "exposed_ns"]].sum() / each
     listed = [
         f"{' '.join(kind)} {duration(row['exposed_ns'])} of {duration(row['total_ns'])}"  # type: ignore[arg-type]

@@ -11,7 +11,9 @@ import gpuscope
 from gpuscope.dashboards.blocks import Chart, el
 from gpuscope.dashboards.library import Run
 from gpuscope.dashboards.views import launches, moe, roofline, sharing
+from gpuscope.dashboards.views.headline import usual_use
 from gpuscope.render.analysis import report
+from gpuscope.render.overheads import communication
 from gpuscope.render.sharing import thin_evidence
 from gpuscope.render.terminal import as_text
 
@@ -115,7 +117,6 @@ def test_a_mean_that_an_outlier_moves_is_set_beside_the_overviews():
 def test_the_communication_csv_is_for_a_step_as_its_chart_is():
     [row] = downloads(moe.page(steps_of([100] * 10)))["communication.csv"].itertuples()
     assert (row.exposed_ns, row.hidden_ns) == (50_000, 0)
-    assert "dependent launch" not in words(moe.page(steps_of([100] * 10)))
 
 
 def test_overlap_from_dependent_launch_is_not_passed_off_as_hidden():
@@ -124,5 +125,11 @@ def test_overlap_from_dependent_launch_is_not_passed_off_as_hidden():
         sketch.mark(DECODE, 10 * step, 10 * step + 8)
         sketch.kernel(ALL_REDUCE, now, now + 50, 10 * step + 1)
         sketch.kernel(GEMM, now + 10, now := now + 150, 10 * step + 3)
-    said = words(moe.page(context_of(run_of(sketch))))
-    assert "10.0 us of 50.0 us is exposed" in said and "to itself, 50.0 us is exposed" in said
+    context = context_of(run_of(sketch))
+    assert "50.0 us of 50.0 us is exposed" in words(moe.page(context))
+    assert usual_use(context.inspector, "decode").exposed == pytest.approx(50 / 150)
+    part = context.scope.part
+    assert dict(communication(part, part.rank_steps)) == {
+        "communication": "NCCL all_reduce 50.0 us of 50.0 us is exposed; holds up to 132 SMs"
+    }
+    assert part.devices["exposed_comm_ns"].sum() == 10_000 * part.rank_steps
