@@ -73,14 +73,15 @@ def kernel_runs(inspector: Inspector, rows: Ints, short: str) -> pd.DataFrame:
     """The runs of the kernel with this short name, by role, each with its longest op."""
     timeline, ops = inspector.timeline, inspector.timeline.ops
     rows = rows[(timeline.short_names == short)[ops.name[rows]]]
+    ns = ops.finish - ops.begin
     records = [
         {
             "name": timeline.strings[ops.name[mine[0]]],
             "role": str(ROLES[ops.role[mine[0]]]),
             "count": len(mine),
-            "median_ns": median(ops.duration[mine]),
-            "longest_ns": int(ops.duration[mine].max()),
-            "op": int(mine[np.argmax(ops.duration[mine])]),
+            "median_ns": median(ns[mine]),
+            "longest_ns": int(ns[mine].max()),
+            "op": int(mine[np.argmax(ns[mine])]),
         }
         for group in groups(ops.role[rows])
         for mine in [rows[group]]

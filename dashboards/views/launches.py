@@ -38,7 +38,7 @@ def page(context: Context) -> Element:
     rows = found.ops_in(context.inspector, scope.phase)
     kernels = Grid(
         launches.by_kernel,
-        {"kernel": "Kernel", "role": "Role", "count": "Count", "total_ns": "Running", **_OVERHEADS},
+        {"kernel": "Kernel", "role": "Role", "count": "Count", "running_ns": "Running", **_OVERHEADS},
         "kernel",
     )
     return stack(
@@ -54,8 +54,8 @@ def page(context: Context) -> Element:
             "Kernels",
             kernels,
             Detail(detail(context)),
-            note=f"Totals over {means.covered(scope)}. A kernel with several roles has a row for each."
-            + " Click one for its full name." * context.live,
+            note=f"Totals over {means.covered(scope)}. A kernel with several roles has a row for each. Running time "
+            "starts when a kernel has its stream to itself." + " Click one for its full name." * context.live,
         ),
         _by_op(launches, scope),
     )
@@ -92,7 +92,7 @@ def _four_parts(launches: Launches, each: int) -> Element:
             return tile(label, "unknown", "the trace has no launch records", shade)
         return tile(label, duration(ns / each), note, shade)
 
-    graphs = f", {launches.graph_calls / each:,.0f} of them graphs" * bool(launches.graph_calls)
+    graphs = f" ({count(launches.graph_calls / each, 'graph')})" * bool(launches.graph_calls)
     return tiles(
         part(
             "In launch calls",
@@ -173,7 +173,7 @@ def _lengths(context: Context, launches: Launches, rows: Ints) -> Element:
         }
         for name, share, fill in (
             ("of kernels", bins["count"] / kernels, palette.MUTED),
-            ("of running time", bins["total_ns"] / running, palette.colour("compute")),
+            ("of their durations", bins["total_ns"] / running, palette.colour("compute")),
         )
     ]
     ticks = [digit * 10**power for power in range(2, 12) for digit in (1, 3)]
@@ -185,7 +185,7 @@ def _lengths(context: Context, launches: Launches, rows: Ints) -> Element:
         chart(traces, x, axis("Share (%)"), barmode="group", shapes=[short]),
         note=f"{percent(launches.short_kernels / kernels)} of kernels take under "
         f"{duration(SHORT_KERNEL_NS)}, about the cost of a launch. "
-        f"They do {percent(launches.short_kernel_ns / running)} of the running.",
+        f"They are {percent(launches.short_kernel_ns / running)} of the summed durations.",
         tools=download(bins, "kernel-durations"),
     )
 
@@ -195,7 +195,7 @@ def _by_op(launches: Launches, scope: Scope) -> Element | None:
         return None
     return card(
         "Overhead by the op that launched",
-        table(launches.by_op, {"op": "Op", "count": "Launched", "total_ns": "Running", **_OVERHEADS}, 8),
+        table(launches.by_op, {"op": "Op", "count": "Launched", "running_ns": "Running", **_OVERHEADS}, 8),
         note=f"Totals over {means.covered(scope)}. The ops that the GPU starved for longest come first.",
         tools=download(launches.by_op, "launching-ops"),
     )

@@ -46,6 +46,7 @@ _GEMM_TITLES = {
     "tflops": "TFLOP/s",
     "of_roof": "Of its roof",
 }
+_DOTS = (27, 19, 14, 10, 7)  # pixels across
 _DASHES = ("solid", "dash", "dot", "dashdot")
 
 
@@ -76,7 +77,8 @@ def cards(context: Context) -> Content:
         el("p.note", needs, " ", context.link("See the deployment.", "deployment") if context.live else None)
         if needs
         else None,
-        note=f"{gpu.name}, with {gpu.memory_tbps:g} TB/s of memory. Left of the bend, memory sets the roof.",
+        note=f"{gpu.name}, with {gpu.memory_tbps:g} TB/s of memory. Left of the bend, memory sets the roof."
+        + " Larger dots take more time." * (len(placed) > 1),
     )
     return [columns(drawn, _roles(context, roles) if len(roles) else None), by_shape]
 
@@ -183,15 +185,18 @@ def _chart(context: Context, gpu: Gpu, roles: pd.DataFrame, gemms: pd.DataFrame)
         }
         for place, (name, peak) in enumerate(peaks.items())
     ]
-    if len(gemms):
-        links = [context.url("timeline", op=op) for op in gemms["op"]]
-        traces.append(_marks("GEMM by shape", gemms, "diamond", gemms["total_ns"], _about_gemm, links))
+    # At a small batch the roles land on one spot, so each dot is smaller than those under it.
+    ranked = roles.sort_values("time_ns", ascending=False)
+    for place, (role, mine) in enumerate(ranked.groupby("role", sort=False)):
+        across, links = _DOTS[min(place, len(_DOTS) - 1)], [context.url("timeline", find=role)]
+        traces.append(_marks(str(role), mine, "circle", across, _about_role, links))
     if len(best := roles.dropna(subset=["best_ns"])):
         best = best.assign(tflops=best["flops"] / best["best_ns"] / 1e3)
-        traces.append(_marks("best measured", best, "line-ew-open", None, _about_best))
-    for role, mine in roles.groupby("role", sort=False):
-        dot = _marks(str(role), mine, "circle", None, _about_role, [context.url("timeline", find=role)])
-        traces.append(dot)
+        traces.insert(len(peaks), _marks("best measured", best, "line-ew-open", 36, _about_best))
+    if len(gemms):
+        links = [context.url("timeline", op=op) for op in gemms["op"]]
+        sizes = (5 + 5 * np.sqrt(gemms["total_ns"] / gemms["total_ns"].max())).tolist()
+        traces.append(_marks("GEMM by shape", gemms, "diamond", sizes, _about_gemm, links))
     x, y = (
         axis(title, type="log", dtick=1, exponentformat="none") for title in ("FLOPs per byte", "TFLOP/s")
     )
@@ -202,13 +207,12 @@ def _marks(
     name: str,
     points: pd.DataFrame,
     symbol: str,
-    ns: "pd.Series[int] | None",
+    sizes: int | list[float],
     about: Callable[[Row], str],
     links: list[str] | None = None,
 ) -> Trace:
     fills = [palette.colour(role) for role in points["role"]]
-    sizes = 13 if ns is None else (6 + 9 * np.sqrt(ns / ns.max())).tolist()
-    width = 2.5 if symbol.startswith("line") else 0
+    line = {"width": 2.5} if symbol.startswith("line") else {"width": 1, "color": "white"}
     return {
         "type": "scatter",
         "mode": "markers",
@@ -219,8 +223,7 @@ def _marks(
             "color": fills,
             "size": sizes,
             "symbol": symbol,
-            "opacity": 0.85,
-            "line": {"width": width},
+            "line": line,
         },
         "hovertext": [about(point) for point in points.to_dict("records")],
         **({"customdata": links} if links else {}),

@@ -62,6 +62,7 @@ def launch_overhead(timeline: Timeline, in_window: Mask, opens: Mask) -> Launche
             "op": texts(timeline.strings, at(calls.operator, launch)),
             "count": 1,
             "total_ns": ops.duration[rows],
+            "running_ns": (ops.finish - ops.begin)[rows],
             "call_ns": at(each, launch, 0) + at(rest, launch, 0) * (at(calls.first_op, launch) == rows),
             "latency_ns": ops.latency_ns[rows] * inside,
             "gap_ns": ops.gap_ns[rows] * inside,
@@ -103,14 +104,16 @@ def launch_overhead(timeline: Timeline, in_window: Mask, opens: Mask) -> Launche
             "unexplained": int(ops.unexplained_ns[rows][inside].sum()),
         },
         by_kernel=_totals(table, ["kernel", "role"], linked).sort_values(
-            "total_ns", ascending=False, ignore_index=True
+            "running_ns", ascending=False, ignore_index=True
         ),
         by_op=_totals(table, ["op"], linked).sort_values("starved_ns", ascending=False, ignore_index=True),
     )
 
 
 def _totals(table: pd.DataFrame, keys: list[str], linked: bool) -> pd.DataFrame:
-    totals = table.groupby(keys, observed=True)[["count", "total_ns", *_PARTS]].sum().reset_index()
+    totals = (
+        table.groupby(keys, observed=True)[["count", "total_ns", "running_ns", *_PARTS]].sum().reset_index()
+    )
     totals = totals.astype(dict.fromkeys(keys, object))
     if not linked:
         totals[["call_ns", "latency_ns", "starved_ns"]] = pd.NA

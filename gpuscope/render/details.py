@@ -64,7 +64,7 @@ def _breakdown(name: str, part: "Breakdown", noun: str) -> Iterator[RenderableTy
             f"{title} on the critical path", frame.rename(columns={"ns": "time_ns"}), "name time_ns", 8
         )
     if launches := part.launches:
-        overheads = "count total_ns call_ns latency_ns gap_ns starved_ns"
+        overheads = "count running_ns call_ns latency_ns gap_ns starved_ns"
         yield from frame_table(
             "Launch overhead by kernel, over all ranks", launches.by_kernel, f"kernel {overheads}"
         )

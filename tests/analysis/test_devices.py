@@ -15,6 +15,16 @@ def test_busy_is_a_union_and_roles_are_sums():
     assert device.role_ns == {"dense_gemm": 60 * US, "norm": 15 * US}
 
 
+def test_a_kernel_launched_early_does_not_run_while_it_waits():
+    s = Sketch()
+    s.kernel(GEMM, 10, 60, launch=0)
+    s.kernel(NORM, 12, 70, launch=2)
+    assert analyze(s).launches.by_kernel[["role", "total_ns", "running_ns"]].values.tolist() == [
+        ["dense_gemm", 50 * US, 50 * US],
+        ["norm", 58 * US, 10 * US],
+    ]
+
+
 def test_communication_is_hidden_by_kernels_but_not_by_copies():
     s = Sketch()
     s.kernel(GEMM, 10, 60, launch=0)

@@ -12,7 +12,7 @@ from gpuscope.dashboards.server import listen
 
 def test_the_csv_and_the_url_hold_the_table_that_is_shown(tab, library):
     kernels = next(iter(library.runs["eager"].analysis.by_phase.values())).launches.by_kernel
-    wanted = kernels[kernels["kernel"].str.contains("moe", case=False)].sort_values("total_ns")
+    wanted = kernels[kernels["kernel"].str.contains("moe", case=False)].sort_values("running_ns")
     assert 1 < len(wanted) < len(kernels)
     page = tab("?run=eager&view=launches")
     page.get_by_label("Kernel Filter Input").fill("moe")
@@ -27,8 +27,8 @@ def test_the_csv_and_the_url_hold_the_table_that_is_shown(tab, library):
         with page.expect_download() as download:
             page.get_by_title("Download kernels.csv").click()
         rows = csv.DictReader(download.value.path().read_text("utf-8-sig").splitlines())
-        assert [[row["kernel"], int(row["total_ns"])] for row in rows] == (
-            wanted[["kernel", "total_ns"]].to_numpy().tolist()
+        assert [[row["kernel"], int(row["running_ns"])] for row in rows] == (
+            wanted[["kernel", "running_ns"]].to_numpy().tolist()
         )
 
 
