@@ -21,9 +21,10 @@ def stages(context: Context) -> Element | None:
     ]
     titles = {"row": "Stage", "time_ns": "Recorded", "share": "Share"}
     titles |= {column: title.capitalize() for column, title in stage_titles(analysis).items()}
+    basis = "On the critical path, without the profiler. " * (not analysis.recording.on_cpu)
     return card(
         f"The engine's stages during {context.scope.name}",
-        el("p", words) if (words := pass_shares(analysis, phase)) else None,
+        el("p", basis, words) if (words := pass_shares(analysis, phase)) else None,
         table(sums.assign(row=range(len(sums))), titles, len(sums), row=names.__getitem__, share=percent),
         note=LAST_COLUMNS,
         tools=download(sums, "engine-stages"),

@@ -28,7 +28,7 @@ def outliers(context: Context) -> Element | None:
 
     def opens(step: int) -> Content:
         name = f"{step_name(phases[step])} {context.inspector.step_number(step)}"
-        return context.link(name, "timeline", step=step)
+        return el("span.name", context.link(name, "timeline", step=step))
 
     titles = {"step": "Step", "duration_ns": "Took", "usual_ns": "Usual", "cause": "Cause", "name": "In"}
     return card(

@@ -62,7 +62,7 @@ def _use(context: Context, step_ns: int) -> Iterator[Element]:
         yield tile(
             "Exposed communication",
             duration(use.exposed * step_ns),
-            f"of {duration(use.communication * step_ns)}{where}, as recorded",
+            f"of {duration(use.communication * step_ns)}{where}, as recorded, with waits for peers",
         )
 
 

@@ -20,7 +20,8 @@ from gpuscope.render.efficiency import (
 )
 
 _ABOUT = (
-    "In one step on one GPU. The floor is the time at the GPU's peaks, which no kernel reaches. "
+    "In one step on the mean GPU, less waits for peers. "
+    "The floor is the time at the GPU's peaks, which no kernel reaches. "
     "The step at floor is without the profiler, if that role alone ran at its floor."
 )
 _NONE = "\N{EN DASH}"

@@ -54,8 +54,10 @@ def page(context: Context) -> Element:
             "Kernels",
             kernels,
             Detail(detail(context)),
-            note=f"Totals over {means.covered(scope)}. A kernel with several roles has a row for each. Running time "
-            "starts when a kernel has its stream to itself." + " Click one for its full name." * context.live,
+            note=f"Totals over {means.covered(scope)}. A kernel with several roles has a row for each. "
+            "Running time starts when a kernel has its stream to itself."
+            + " Click one for its full name."
+            * context.live,
         ),
         _by_op(launches, scope),
     )

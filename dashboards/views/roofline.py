@@ -62,7 +62,8 @@ def cards(context: Context) -> Content:
     elif phase is None:
         needs = "Roles are placed by the work of a step, and this window has no steps."
     else:
-        needs = in_fields(" ".join(context.analysis.efficiency_assumptions))
+        needs = " ".join(context.analysis.efficiency_assumptions)
+        needs = in_fields(needs) if context.live else needs
     placed = roles.dropna(subset=_PLACE.split())
     if not len(placed) and not len(gemms):
         eager = "Without one, only eager GEMMs recorded with record_shapes=True can be."

@@ -83,6 +83,7 @@ def _costs(found: Sharing, length_ns: int) -> Element:
         lost = tile("Lost beside neighbours", duration(found.lost_ns or 0) if whole else unsure, words)
     if found.sm_wait_ns is not None and (on_path := found.path_sm_wait_ns) is not None:
         words = f"{duration(on_path)} of it on the critical path ({percent(on_path / max(length_ns, 1))})"
+        words = words if on_path else "none of it on the critical path"
         waited = tile("Waiting for free SMs", duration(found.sm_wait_ns), words, "sm_wait")
     compared = f"{duration(found.compared_ns) if found.compared_ns else 'none'} of it could be compared"
     beside = tile("Beside a neighbour", duration(found.beside_ns), compared) if len(found.matrix) else None
@@ -105,6 +106,7 @@ def _in_trace(context: Context) -> Iterator[Content]:
         yield card("Within this trace", absent("No op had a neighbour", how))
         return
     yield _costs(found, path.length_ns)
+    yield el("p.note", f"Totals over all ranks and steps, which take {duration(path.length_ns)} as recorded.")
     yield from _caveats(found)
     matrix = found.matrix
     matrix = matrix.assign(

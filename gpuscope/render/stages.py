@@ -13,7 +13,7 @@ if TYPE_CHECKING:
     from gpuscope.results.analysis import Analysis
 
 _SMALLEST_SHARE = 0.001
-LAST_COLUMNS = "The last two columns are the host's own time on the critical path."
+LAST_COLUMNS = "The last two columns are the host's own time on the critical path, on any rank."
 
 
 def between_passes(analysis: "Analysis") -> Iterator[RenderableType]:

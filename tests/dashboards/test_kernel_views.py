@@ -47,6 +47,13 @@ def test_a_graph_replays_roles_are_placed_under_the_roof(tmp_path):
     assert "--context" not in words(block)
 
 
+def test_no_dot_hides_another(tmp_path):
+    _, traces = drawn(graph_replays(tmp_path, context=1000))
+    dots = {name: each["marker"] for name, each in traces.items() if "marker" in each}
+    sizes = {name: each["size"] for name, each in dots.items() if each["symbol"] == "circle"}
+    assert list(sizes) == ["dense_gemm", "attention"] and sizes["dense_gemm"] > sizes["attention"] + 4
+
+
 def test_each_precision_has_its_roof(tmp_path):
     _, traces = drawn(graph_replays(tmp_path, precision="fp8", context=1000))
     assert {"fp8 roof, 1,979 TFLOP/s", "bf16 roof, 989 TFLOP/s", "attention"} <= traces.keys()
