@@ -103,6 +103,7 @@ def test_samples_and_dropped_traces_open(tab, tmp_path):
     chooser.value.set_files(queued([GEMM], steps=3).write(tmp_path / "mine.json"))
     expect(page.locator(".heading")).to_contain_text("A decode step takes 101 us")
     settled(page)
+    page.locator(".chart").scroll_into_view_if_needed()
     box = page.locator(".chart .point path").nth(1).bounding_box()
     page.mouse.click(box["x"] + box["width"] / 2, box["y"] + box["height"] / 2)
     expect(page.locator("main[data-view=timeline]")).to_contain_text("decode step 1")
