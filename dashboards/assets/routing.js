@@ -11,8 +11,10 @@
   }
 
   // Dash drops an answer once the same part is asked for again. Between the two parts, that is done here.
-  function redraw(part) {
+  function redraw(part, polling = false) {
     if (pending === "page" || document.body.classList.contains("stale")) part = "page";
+    // Dash's own mark goes with the first answer, though a later request is still out.
+    if (!polling) document.body.dataset.outdated = part;
     if (part === "page" && pending === "detail" && document.getElementById("detail")) {
       dash_clientside.set_props("detail-query", { data: null });
     }
@@ -25,6 +27,7 @@
     const request = error ? requests : payload?.inputs[0]?.value?.request;
     if (callback.clientside_function || request !== requests) return;
     pending = null;
+    delete document.body.dataset.outdated;
     document.body.classList.toggle("stale", Boolean(error));
     if (error) setTimeout(() => request === requests && redraw("page"), RETRY_MS);
   };
@@ -126,6 +129,6 @@
   gpuscope.widget("[data-title]", (element) => (document.title = element.dataset.title));
   gpuscope.widget("[data-poll]", (element) => {
     const part = element.dataset.poll;
-    setTimeout(() => element.isConnected && redraw(part), part === "page" ? 400 : 0);
+    setTimeout(() => element.isConnected && redraw(part, true), part === "page" ? 400 : 0);
   });
 })();

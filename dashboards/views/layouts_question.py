@@ -50,7 +50,7 @@ def inputs(context: Context) -> Element:
         el("h4", "How many GPUs does a rate need?"),
         el(
             "p.note",
-            "Give it with both limits, and turn on the switch. Off, it predicts that load's latency.",
+            "Give the rate and both limits, and turn on the switch. Off, you get that load's latency.",
         ),
         fields(_LOAD.split()),
         labelled("Step times from", source),

@@ -29,7 +29,7 @@ def page(context: Context) -> Element:
         el("p", "For a folder that gpuscope record wrote, choose all its files."),
         el("button.button", "Choose files"),
         el("p", role="status"),
-        el("code", "gpuscope dashboard PATH"),
+        el("p", "Or, with no copy: ", el("code", "gpuscope dashboard PATH")),
     )
     return stack(
         el(

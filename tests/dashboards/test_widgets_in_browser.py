@@ -87,3 +87,21 @@ def test_a_stopped_server_leaves_a_notice_until_it_is_back(profile, library):
             expect(page.locator("main[data-view=timeline]")).to_be_visible()
             expect(notice).to_be_hidden()
             listening.server.shutdown()
+
+
+def test_the_result_looks_pending_until_the_last_of_two_requests_is_answered(tab):
+    page, held = tab("?run=eager&view=whatif"), []
+    result = page.locator("#detail > *").first
+    expect(result).to_contain_text("Speedup")
+    page.route("**/_dash-update-component*", lambda route: held.append(route))
+    for key in ("Home", "End"):
+        with page.expect_request("**/_dash-update-component*"):
+            page.get_by_role("slider").first.press(key)
+    expect(result).to_have_css("opacity", "0.5")
+    with page.expect_response("**/_dash-update-component*") as first:
+        held[0].continue_()
+    first.value.finished()
+    page.wait_for_timeout(300)
+    assert result.evaluate("each => getComputedStyle(each).opacity") == "0.5"
+    held[1].continue_()
+    expect(result).to_have_css("opacity", "1")
