@@ -12,7 +12,7 @@ from gpuscope.replay.edges import Cause
 from gpuscope.replay.edits.graphs import capture_graphs, plan_capture
 from gpuscope.replay.job import TracedJob
 from gpuscope.trace import Ints, Mask
-from gpuscope.units import numbers, percent
+from gpuscope.units import numbers
 
 
 def propose(diagnosis: Diagnosis) -> Iterator[Proposal]:
@@ -21,11 +21,11 @@ def propose(diagnosis: Diagnosis) -> Iterator[Proposal]:
     launches = np.flatnonzero(capture.calls & diagnosis.window.calls & (diagnosis.timeline.fan_out > 0))
     if not len(launches):
         return
+    rows = np.flatnonzero(at(capture.calls, ops.launch, False))
     evidence = [
         f"{diagnosis.each_step(calls.step[launches], 'launch', 'launches')}; host and launch time are "
-        f"{percent(diagnosis.share(Cause.HOST, Cause.LAUNCH))} of the critical path."
+        f"{diagnosis.on_path(rows, Cause.HOST, Cause.LAUNCH)}."
     ]
-    rows = np.flatnonzero(at(capture.calls, ops.launch, False))
     places: tuple[Ints, ...] = ()
     if len(blockers := capture.blockers[diagnosis.window.calls[capture.blockers]]):
         evidence.append(

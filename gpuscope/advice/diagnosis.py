@@ -165,18 +165,24 @@ class Diagnosis:
     def share_running(self, ops: Ints) -> float:
         return int(self.running_ns[ops].sum()) / self._length
 
-    def on_path(self, ops: Ints) -> str:
-        """By phase where there are several: a few long prefills would make all of decode look small."""
-        window, shares = self.window, {}
-        for phase in window.phases if len(window.phases) > 1 and not window.whole else ():
-            if window.in_phase(phase)[ops].any():
-                path = self.steady.typical(phase)
-                ns = path.end - path.start
-                shares[phase] = percent(ns[np.isin(path.running, ops)].sum() / max(ns.sum(), 1))
-        if not shares:
-            return f"{percent(self.share_running(ops))} of the critical path"
-        first, *rest = (f"{share} {{}}in a {step_name(phase)}" for phase, share in shares.items())
-        return " and ".join([first.format("of the critical path "), *(each.format("") for each in rest)])
+    def on_path(self, ops: Ints, *causes: Cause) -> str:
+        """The share of the ops' own running, or else of `causes`, in each phase that has those ops.
+
+        Over all phases, a few long prefills would make all of decode look small.
+        """
+
+        def share(phase: Phase | None) -> str:
+            path = self.steady.typical(phase)
+            ns, codes = path.end - path.start, [cause.code for cause in causes]
+            mine = np.isin(path.cause, codes) if causes else np.isin(path.running, ops)
+            return percent(ns[mine].sum() / max(ns.sum(), 1))
+
+        window = self.window
+        phases = [phase for phase in window.phases if window.in_phase(phase)[ops].any()]
+        if window.whole or len(window.phases) < 2 or not phases:
+            return f"{share(None)} of the critical path"
+        rest = "".join(f" and {share(phase)} in a {step_name(phase)}" for phase in phases[1:])
+        return f"{share(phases[0])} of the critical path in a {step_name(phases[0])}{rest}"
 
     @cached_property
     def running_ns(self) -> Ints:

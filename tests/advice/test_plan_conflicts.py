@@ -29,3 +29,5 @@ def test_evidence_about_one_phase_gives_its_share_of_that_phase(corpus):
     said = " ".join(fp8.evidence)
     assert "35% of the critical path in a decode step" in said
     assert "26% of the critical path in a prefill step" in said
+    [graphs] = (each for each in analysis.recommendations if each.kind == "cuda_graph")
+    assert "22% of the critical path in a prefill step." in graphs.evidence[0]

@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 from sketch import ALL_REDUCE, ATTENTION, EXPERTS, GEMM, H100, US, Sketch, load, queued
 
+import gpuscope
 from gpuscope.replay.costs import Costs
 from gpuscope.replay.edits.overlap import exposed_transfers, overlap
 from gpuscope.results.recording import job_of
@@ -95,3 +96,10 @@ def test_on_a_cpu_hidden_communication_costs_half_of_the_cores():
             now += 101
         sketch.mark("execute_context_1(512)_generation_0(0)", began, now := now + 1)
     assert middle_us(sketch, Role.COMMUNICATION) == pytest.approx(2 * 54 / 2)
+
+
+def test_a_kernel_that_is_launched_early_hides_no_transfer(corpus):
+    job = job_of(gpuscope.load(corpus / "moe/sglang-qwen3-30b-a3b-tp4ep4-gb300"))
+    ops = job.timeline.ops
+    transfers = ops.plays(Role.COMMUNICATION) & (ops.layer >= 0)
+    assert transfers.any() and exposed_transfers(job.timeline)[transfers].all()

@@ -5,7 +5,7 @@ from typing import Protocol
 import numpy as np
 
 from gpuscope.analysis.arrays import at, groups, marked, run_starts
-from gpuscope.analysis.devices import busy, by_device, held_sms
+from gpuscope.analysis.devices import by_device, held_sms, in_turn
 from gpuscope.analysis.timeline import CallKind, Timeline
 from gpuscope.deployment.precision import BF16
 from gpuscope.deployment.roofline import ridge_rows
@@ -26,7 +26,7 @@ def exposed_transfers(timeline: Timeline) -> Mask:
     exposed = np.zeros(len(ops), bool)
     for rows in by_device(ops, ops.layer != MISSING) if moves.any() else ():
         mine = rows[moves[rows]]
-        compute = busy(ops, rows[(ops.kind[rows] == OpKind.KERNEL) & ~moves[rows]])
+        compute = in_turn(ops, rows[(ops.kind[rows] == OpKind.KERNEL) & ~moves[rows]])
         hidden = compute.overlap(ops.begin[mine], ops.finish[mine])
         own = (ops.finish - ops.begin)[mine]
         exposed[mine] = (hidden < _EXPOSED * own) & (hidden.sum() < _EXPOSED * own.sum())
