@@ -121,6 +121,7 @@ def _tiles(prediction: Prediction, phase: dict[str, Any] | None) -> Element:
     change = f"{duration(abs(after - before))} {'less' if after < before else 'more'}"
     change = ("no change" if after == before else change) + (f" ({_range(phase)})" if phase else "")
     between = f"between {prediction.low:.2f}x and {prediction.high:.2f}x"
+    between += "" if phase else ", without the profiler"
     return tiles(
         tile("Before", duration(before), name),
         tile("Predicted", duration(after), change),

@@ -241,3 +241,9 @@ def test_without_a_config_it_says_where_to_give_one(looped):
         c.name for c in found(page, Control)
     ]
     assert any("view=deployment" in each for each in attributes(page, "href"))
+
+
+def test_a_speedup_beside_recorded_times_says_that_it_is_without_the_profiler(looped):
+    shown = predicted(looped, on="fuse")
+    said = words(next(whatif.outcome(shown, None)))
+    assert "window, as recorded" in said and f"{shown.high:.2f}x, without the profiler" in said
