@@ -25,7 +25,9 @@ QWEN3_30B_A3B = {
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser("python -m benchmarks.planner", description="See docs/planning.md.")
+    parser = argparse.ArgumentParser(
+        "python -m benchmarks.planner", description="See docs/reference/planner.md."
+    )
     parser.add_argument("--log", type=Path, required=True, help="a request log, to search 64 GPUs on")
     log = parser.parse_args().log
     with tempfile.TemporaryDirectory() as folder:

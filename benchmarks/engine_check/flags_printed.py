@@ -146,7 +146,7 @@ def _own_flags() -> set[str]:
 
 
 def _paragraphs(root: Path) -> Iterator[tuple[str, str]]:
-    for path in sorted([*root.glob("README.md"), *root.glob("traces/README.md"), *root.glob("docs/*.md")]):
+    for path in sorted([*root.glob("README.md"), *root.glob("traces/README.md"), *root.glob("docs/**/*.md")]):
         text = re.sub(r"\s*\\\n\s*", " ", path.read_text(encoding="utf-8"))
         for paragraph in re.split(r"\n\n|\n(?=\||- )", text):
             yield str(path.relative_to(root)), paragraph

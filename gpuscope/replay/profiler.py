@@ -1,6 +1,7 @@
 """What the profiler cost the host: a price for each event, read from the trace, times the events recorded.
 
-`python -m benchmarks.unprofiled` tests the prices of ops and frames. docs/replay.md says which are assumed.
+`python -m benchmarks.unprofiled` tests the prices of ops and frames.
+docs/reference/replay.md says which are assumed.
 """
 
 from dataclasses import dataclass

@@ -24,7 +24,7 @@ from gpuscope.serving.steptime import (
 from gpuscope.trace import Floats
 
 # Two prompt lengths cannot tell these from the cost of a prompt token, so they start as multiples of it.
-# docs/planning.md says where the multiples come from.
+# docs/reference/planner.md says where the multiples come from.
 _PER_CONTEXT_TOKEN, _PER_PAIR = 2e-4, 1 / 16_000
 _TOKENISING_MS = 0.002
 # A request waits for the step under way, and with overlapped scheduling for the next one too.

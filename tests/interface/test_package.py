@@ -33,7 +33,7 @@ def test_every_package_is_installed():
 @pytest.mark.parametrize("name", gpuscope.__all__)
 def test_every_public_name_is_documented(name):
     assert getattr(gpuscope, name).__doc__
-    assert f"`{name}" in (ROOT / "docs" / "api.md").read_text()
+    assert f"`{name}" in (ROOT / "docs/reference/api.md").read_text()
 
 
 def test_every_public_name_imports_without_torch():

@@ -132,7 +132,7 @@ def test_unreadable_files_are_named(write, tmp_path):
 
 
 def test_the_documented_example_works(write):
-    page = (Path(__file__).parents[2] / "docs" / "rules.md").read_text(encoding="utf-8")
+    page = (Path(__file__).parents[2] / "docs/reference/rules.md").read_text(encoding="utf-8")
     rules = load_rules([write(page.split("```toml\n")[1].split("```")[0])])
     assert rules.kernel("void acme::expert_mlp<128>(float*)").role is Role.EXPERT_GEMM
 

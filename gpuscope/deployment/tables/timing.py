@@ -16,7 +16,7 @@ class Family(StrEnum):
 
     @property
     def errors(self) -> tuple[float, float]:
-        """The least and the most of table / trace - 1 with the same backend (docs/kernel-tables.md)."""
+        """The range of table / trace - 1 with the same backend (docs/reference/kernel-tables.md)."""
         return _ERRORS[self]
 
 

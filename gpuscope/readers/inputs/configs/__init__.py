@@ -12,7 +12,7 @@ from gpuscope.readers.inputs.configs.schemes import scheme
 from gpuscope.readers.inputs.tables import explained, read_json
 
 _MOST_BYTES = 64 * 2**20  # a list of every expert's modules takes a few megabytes
-_REMEDY = "Give the model's config.json, as Hugging Face has it. docs/models.md lists what is read."
+_REMEDY = "Give the model's config.json, as Hugging Face has it. docs/reference/models.md lists what is read."
 
 
 def read_config(path: str | PathLike[str]) -> Checkpoint:
