@@ -16,6 +16,8 @@ from typing import IO, Any
 from gpuscope.collectors.interference.processes import descendants, end_descendants
 from gpuscope.collectors.interference.settings import Tenant
 from gpuscope.collectors.interference.worker import TrialError, ending
+from gpuscope.errors import InputError
+from gpuscope.patterns import UserPattern
 
 
 @dataclass(frozen=True)
@@ -132,6 +134,8 @@ def _run(loop: _Loop, at_ns: int) -> None:
                 _run_command(loop)
     except TrialError as error:
         loop.error = str(error)
+    except InputError as error:
+        loop.error = f"could not be followed ({error})"
     except Exception as error:  # noqa: BLE001 - the runner reports it
         loop.error = f"failed with {describe(error)}"
 
@@ -180,7 +184,7 @@ def _spawn(loop: _Loop, output: Any) -> "subprocess.Popen[bytes] | None":
 
 def _follow(loop: _Loop, output: IO[bytes], pattern: str) -> tuple[int, bytes]:
     """A step runs from one matching line to the next, which leaves the start-up out."""
-    marks, previous, last, search = 0, 0, b"", re.compile(pattern).search
+    marks, previous, last, search = 0, 0, b"", UserPattern(re.compile(pattern), "--step").search
     while line := output.readline(65_536):
         now, last = time.monotonic_ns(), line if line.strip() else last
         if search(line.decode(errors="replace")):

@@ -8,6 +8,7 @@ import numpy as np
 import pandas as pd
 from numpy.typing import NDArray
 
+from gpuscope.patterns import Pattern
 from gpuscope.trace import MISSING, Floats, Ints, Mask
 
 # Before and after every real time, with room left to add a duration.
@@ -122,9 +123,9 @@ def spread(values: Ints | Floats) -> float:
     return 1.4826 * float(np.median(np.abs(values - np.median(values)))) if len(values) else 0.0
 
 
-def named(strings: Sequence[str], names: Ints, pattern: str | re.Pattern[str]) -> Mask:
+def named(strings: Sequence[str], names: Ints, pattern: str | Pattern) -> Mask:
     """Which rows have a name that the pattern finds. Each distinct name is searched once."""
-    search = re.compile(pattern).search
+    search = (re.compile(pattern) if isinstance(pattern, str) else pattern).search
     # With few strings, searching them all is quicker than finding which are used.
     few = 100 * len(strings) < len(names)
     used = np.arange(len(strings)) if few else np.flatnonzero(marked(names, len(strings)))

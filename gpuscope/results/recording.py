@@ -18,6 +18,7 @@ from gpuscope.analysis.timeline import PHASES, ROLES
 from gpuscope.analysis.window import choose_window
 from gpuscope.deployment.batch import Requests
 from gpuscope.errors import InputError
+from gpuscope.patterns import UserPattern
 from gpuscope.readers.inputs.metrics import ServerMetrics
 from gpuscope.readers.inputs.run_settings import Workload
 from gpuscope.replay.job import TracedJob
@@ -150,7 +151,7 @@ class Recording:
         `any_thread` adds what the rank's other threads launched meanwhile, as autograd's does.
         """
         timeline = self._job.timeline
-        pattern = rf"\A{re.escape(name)}\Z" if isinstance(name, str) else name
+        pattern = rf"\A{re.escape(name)}\Z" if isinstance(name, str) else UserPattern(name, "ops_under")
         chosen = named(timeline.strings, timeline.spans.name, pattern)
         if not chosen.any():
             raise self._no_range(name if isinstance(name, str) else name.pattern)

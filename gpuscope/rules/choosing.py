@@ -6,6 +6,8 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from enum import StrEnum, auto
 
+from gpuscope.patterns import Pattern
+
 Value = str | int | float | bool
 Facts = Mapping[str, Value | None]  # one that is None or absent is unknown
 
@@ -123,7 +125,7 @@ class Sign:
     fact: str
     value: Value
     source: str  # "setting" (as name=value), "kernel" or "span"
-    pattern: re.Pattern[str]
+    pattern: Pattern
     role: str | None = None  # of the kernels that count
 
 

@@ -5,9 +5,11 @@ import math
 import re
 from collections.abc import Collection, Iterable
 from dataclasses import dataclass
+from pathlib import Path
 from typing import NoReturn
 
 from gpuscope.errors import InputError
+from gpuscope.patterns import Pattern, UserPattern
 
 
 def suggest(word: str, known: Iterable[str]) -> str:
@@ -75,7 +77,12 @@ class Entry:
             self.fail(f"has {key} = {value}", "Give a whole number.")
         return None if value is None else int(value)
 
-    def pattern(self, key: str, from_word_start: bool = False) -> re.Pattern[str] | None:
+    def guarded(self, pattern: re.Pattern[str]) -> Pattern:
+        if Path(self.source).is_relative_to(Path(__file__).parent):
+            return pattern
+        return UserPattern(pattern, f"{self.source}, [[{self.kind}]] number {self.number}")
+
+    def pattern(self, key: str, from_word_start: bool = False) -> Pattern | None:
         """A pattern for lower-case text. One that spans lines is verbose."""
         text = self.text(key)
         if text is None:
@@ -89,7 +96,7 @@ class Entry:
             # In a verbose pattern the line break ends a final comment.
             text = f"\\b(?=\\w)(?:{text}\n)" if verbose else f"\\b(?=\\w)(?:{text})"
         try:
-            return re.compile(text, flags | (re.VERBOSE if verbose else re.NOFLAG))
+            return self.guarded(re.compile(text, flags | (re.VERBOSE if verbose else re.NOFLAG)))
         except (re.error, OverflowError) as error:
             self.fail(
                 f"has a {key} that is not a regular expression: {error}",

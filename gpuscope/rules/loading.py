@@ -196,9 +196,9 @@ def _sign(entry: Entry) -> Sign:
     if len(patterns) != 1 or not isinstance(value := entry.values.get("value"), Value):
         entry.fail("is not one pattern with one value", "Give value, and one of setting, kernel and span.")
     ((source, pattern),) = patterns
+    lines = re.compile(pattern.pattern, pattern.flags | re.MULTILINE)
     try:
-        pattern.sub(str(value), "")
+        lines.sub(str(value), "")
     except (re.error, IndexError) as error:
         entry.fail(f"has a value that its pattern cannot fill: {error}", "Quote only groups that it has.")
-    lines = re.compile(pattern.pattern, pattern.flags | re.MULTILINE)
-    return Sign(fact, value, source, lines, entry.choice("role", _ROLES))
+    return Sign(fact, value, source, entry.guarded(lines), entry.choice("role", _ROLES))

@@ -1,9 +1,9 @@
 """Answers questions from an ordered set of rules: the first rule that applies wins."""
 
-import re
 from dataclasses import dataclass
 from itertools import product
 
+from gpuscope.patterns import Pattern
 from gpuscope.rules.choosing import Facts, Fix, FixRule, Sign, Value, first_fix
 from gpuscope.rules.model import Fusion, Gpu, Kernel, Role, Trait
 from gpuscope.rules.names import find_function, shorten, split_words
@@ -16,9 +16,9 @@ _PRODUCTS = (Role.DENSE_GEMM, Role.EXPERT_GEMM, Role.CONVOLUTION)
 class KernelRule:
     """Its patterns see lower-case text. Without a role it adds what it has, and the search goes on."""
 
-    match: re.Pattern[str] | None
-    words: re.Pattern[str] | None
-    full_name: re.Pattern[str] | None
+    match: Pattern | None
+    words: Pattern | None
+    full_name: Pattern | None
     role: Role | None
     traits: Trait
     collective: str | None
@@ -28,7 +28,7 @@ class KernelRule:
 
 @dataclass(frozen=True, slots=True)
 class GpuRule:
-    match: re.Pattern[str]
+    match: Pattern
     gpu: Gpu
 
 

@@ -1,6 +1,5 @@
 """Changes on the host: waits for the device removed, and stretches of work shortened."""
 
-import re
 from dataclasses import dataclass
 
 import numpy as np
@@ -8,6 +7,7 @@ import numpy as np
 from gpuscope.analysis.arrays import at, codes, median, named, next_where
 from gpuscope.analysis.host import time_in
 from gpuscope.analysis.timeline import SYNCS, CallKind, Lane, Timeline
+from gpuscope.patterns import Pattern
 from gpuscope.replay import assumptions
 from gpuscope.replay.costs import Costs, Edit, Level
 from gpuscope.replay.job import TracedJob
@@ -92,7 +92,7 @@ def gaps_before_calls(job: TracedJob) -> Lane:
     return Lane.of(len(rows), start=end - work, end=end, thread=calls.thread, rank=calls.rank)
 
 
-def host_ranges(timeline: Timeline, pattern: str | re.Pattern[str]) -> Lane:
+def host_ranges(timeline: Timeline, pattern: str | Pattern) -> Lane:
     """Annotations, ops and frames whose name the pattern finds, each with all that it encloses."""
     return timeline.spans.take(named(timeline.strings, timeline.spans.name, pattern))
 

@@ -8,6 +8,7 @@ import numpy as np
 from gpuscope.analysis.arrays import named
 from gpuscope.analysis.host import launched_under
 from gpuscope.errors import InputError
+from gpuscope.patterns import UserPattern
 from gpuscope.replay import assumptions
 from gpuscope.replay.costs import Costs, Edit
 from gpuscope.replay.edits.host import host_ranges, scale_ranges
@@ -96,9 +97,9 @@ def speed_up_link(job: TracedJob, factor: float, chosen: Mask | None = None) -> 
     )
 
 
-def _compile(text: str, source: str) -> re.Pattern[str]:
+def _compile(text: str, source: str) -> UserPattern:
     try:
-        return re.compile(text)
+        return UserPattern(re.compile(text), source)
     except (re.error, OverflowError) as error:
         remedy = "Put a backslash before brackets and other special characters."
         raise InputError(source, f"the pattern is not a regular expression ({error})", remedy) from None

@@ -136,13 +136,18 @@ def test_modelopts_own_file_gives_weights_and_cache(tmp_path):
         ({"quant_method": "awq"}, "has no bits"),
         ({"quant_method": "fp8", "ignore": "lm_head"}, "not a list of names"),
         ({"quant_method": "fp8", "ignore": ["re:("]}, "not a regular expression"),
-        ({"quant_method": "fp8", "ignore": ["re:(.*)*x"]}, "repeats too much"),
         (_tensors(FLOAT8, sparsity_config={"format": "sparse-24-bitmask"}), "sparse weights"),
     ],
 )
 def test_refusals(quantisation, message):
     with pytest.raises(ValueError, match=message):
         _precisions(quantisation)
+
+
+def test_a_pattern_that_backtracks_without_end_is_refused(monkeypatch):
+    monkeypatch.setattr("gpuscope.patterns._MOST_S", 0.02)
+    with pytest.raises(InputError, match="quantization_config: the pattern takes too long"):
+        _precisions({"quant_method": "fp8", "ignore": [r"re:(.|..|.)*\d{9}"]})
 
 
 def test_published_checkpoints(corpus):

@@ -5,6 +5,7 @@ import re
 from collections.abc import Iterable
 
 from gpuscope.deployment.shape import Matrix
+from gpuscope.patterns import UserPattern
 from gpuscope.readers.inputs.configs.families import Family
 
 _ROOTS = ("model.", "language_model.model.", "model.language_model.", "backbone.")
@@ -55,15 +56,16 @@ class Modules:
         self._plain, expressions = set(), []
         for pattern in patterns:
             if pattern.startswith("re:"):
-                expressions.append(_checked(pattern[3:]))
+                expressions.append(pattern[3:])
             elif "*" in pattern:
                 expressions += [fnmatch.translate(pattern), fnmatch.translate(f"{pattern}.*")]
             else:
                 self._plain.add(_ROOT.sub("", pattern).removesuffix(".weight").strip("."))
         try:
-            self._expression = re.compile("|".join(f"(?:{one})" for one in expressions) or "(?!)")
+            either = re.compile("|".join(f"(?:{one})" for one in expressions) or "(?!)")
         except (re.error, RecursionError, OverflowError) as error:
             raise ValueError(f"a pattern of modules is not a regular expression ({error})") from error
+        self._expression = UserPattern(either, "quantization_config") if expressions else either
 
     def hold(self, names: list[str]) -> bool:
         return any(self._holds(name) for name in names)
@@ -74,11 +76,3 @@ class Modules:
         if self._plain and not self._plain.isdisjoint(runs):
             return True
         return any(self._expression.match(root + name) for root in ("", "language_model.", *_ROOTS))
-
-
-def _checked(expression: str) -> str:
-    # Python's matcher backtracks, and could take hours over these.
-    repeats = max(len(re.findall(r"(?<!\\d)[*+{]", branch)) for branch in expression.split("|"))
-    if repeats > 4 or re.search(r"\)[*+{]", expression):
-        raise ValueError(f"the pattern {expression!r:.60} repeats too much to be matched")
-    return expression
