@@ -17,6 +17,7 @@ from gpuscope.dashboards.timeline.inspection import Inspector
 from gpuscope.errors import InputError
 from gpuscope.interference.summary import Interference, read_interference
 from gpuscope.readers.files.listing import expanded, find_files
+from gpuscope.readers.files.unpacking import container, label
 from gpuscope.readers.inputs.interference import FILE
 from gpuscope.readers.job.captures import SeveralCapturesError
 from gpuscope.results.analysis import Analysis, analyze
@@ -64,7 +65,8 @@ class Run:
         return "sharing" if self.interference else "layouts"
 
     def read(self, reader: Reader, window: str) -> Self:
-        files = find_files(self.paths)
+        plain = [path for path in self.paths if not container(path)]  # the reader unpacks the others
+        files = find_files(plain) if plain or not self.paths else []
         experiments = [file for file in files if file.name == FILE]
         self.interference = read_interference(experiments[0]) if experiments else None
         traces = not experiments or any(file.name not in (FILE, "run.json") for file in files)
@@ -147,7 +149,7 @@ class Library:
     def add_paths(self, paths: Sequence[Path], reader: Reader) -> None:
         """Reads them now, so that bad input is refused at once."""
         paths = list(dict.fromkeys(expanded(paths)))
-        files = [path for path in paths if not path.is_dir() and path.name != FILE]
+        files = [path for path in paths if not _is_whole(path) and path.name != FILE]
         whole = []
         for group in (files if path in files else [path] for path in paths if path not in files[1:]):
             try:
@@ -213,6 +215,11 @@ class Library:
         self.remove(whole)
 
 
+def _is_whole(path: Path) -> bool:
+    """A folder is a run of its own, and so is an archive."""
+    return path.is_dir() or container(path) == path
+
+
 def _pair(runs: Sequence[Run]) -> None:
     """A recording of prefill and one of decode are two runs, but one plan."""
     recordings = [run.analysis.recording for run in runs if run.analysis and run.inspector]
@@ -221,6 +228,6 @@ def _pair(runs: Sequence[Run]) -> None:
 
 
 def name_of(paths: Sequence[Path]) -> str:
-    name = Path(os.path.normpath(paths[0].absolute())).name or str(paths[0])
+    name = Path(os.path.normpath(Path(label(paths[0])).absolute())).name or str(paths[0])
     name = name.encode(errors="replace").decode()  # a file's name need not be valid UTF-8
     return name if len(paths) == 1 else f"{name} and {len(paths) - 1} more"

@@ -2,6 +2,8 @@
 
 from os import PathLike
 
+STDIN = "-"  # in the place of a path
+
 
 class InputError(Exception):
     """Input that cannot be used: what it was, why not, and what to do next."""
@@ -23,6 +25,12 @@ def refuse_empty(**arguments: object) -> None:
             for each in (given if isinstance(given, list | tuple) else [given])
         ):
             raise InputError(name, "the path is empty", "Check that the variable which holds it is set.")
+
+
+def refuse_stdin_twice(*paths: object) -> None:
+    flat = [each for given in paths for each in (given if isinstance(given, list | tuple) else [given])]
+    if sum(isinstance(each, str | PathLike) and str(each) == STDIN for each in flat) > 1:
+        raise InputError(STDIN, "standard input can be read only once", "Save the others to files.")
 
 
 def missing_extra(source: str, package: str, extra: str) -> InputError:

@@ -26,7 +26,7 @@ def page(context: Context) -> Element:
             "p",
             "PyTorch profiler, Nsight Systems or rocprofv3. The copy is deleted when the server stops.",
         ),
-        el("p", "For a folder that gpuscope record wrote, choose all its files."),
+        el("p", "For a folder that gpuscope record wrote, choose all its files, or a zip or tar of it."),
         el("button.button", "Choose files"),
         el("p", role="status"),
         el("p", "Or, with no copy: ", el("code", "gpuscope dashboard PATH")),

@@ -22,7 +22,7 @@ from gpuscope.cli.record import record
 from gpuscope.cli.report import report
 from gpuscope.cli.whatif import whatif
 from gpuscope.cli.workload import workload
-from gpuscope.errors import InputError, refuse_empty
+from gpuscope.errors import InputError, refuse_empty, refuse_stdin_twice
 
 
 class _Command(TyperCommand):
@@ -33,6 +33,7 @@ class _Command(TyperCommand):
             if each.name and "Path" in str(hints[each.name]):
                 flag = max(each.opts, key=len)
                 refuse_empty(**{flag if flag.startswith("-") else flag.upper(): typed.get(each.name)})
+        refuse_stdin_twice(*(typed.get(key) for key, hint in hints.items() if "Path" in str(hint)))
         return super().parse_args(ctx, args)
 
 

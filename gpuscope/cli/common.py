@@ -21,7 +21,10 @@ class WindowChoice(StrEnum):
 
 # The readers explain an unreadable path better than the parser would.
 Paths = Annotated[
-    list[Path], typer.Argument(metavar="PATH...", help="Traces, or folders of ranks.", readable=False)
+    list[Path],
+    typer.Argument(
+        metavar="PATH...", help="Traces, folders of ranks, archives of them, or - for stdin.", readable=False
+    ),
 ]
 AsJson = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 Window = Annotated[WindowChoice, typer.Option(help="Analyse the steps, or all from first op to last.")]

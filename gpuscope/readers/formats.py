@@ -31,12 +31,14 @@ FORMATS = (
         sure_endings=(".nsys-rep", ".qdrep"),
         export_ending=".sqlite",
     ),
-    Format("gpuscope.readers.rocprof:read", rb'(?s).{0,234}"rocprofiler-sdk-tool"', ".json", r"\.json\.gz$"),
+    Format(
+        "gpuscope.readers.rocprof:read", rb'(?s).{0,234}"rocprofiler-sdk-tool"', ".json", r"\.json\.(gz|zst)$"
+    ),
     Format(
         "gpuscope.readers.kineto:read",
         rb'(?s).*?"(traceEvents|ph|schemaVersion|deviceProperties)"\s*:',
         ".json",
-        r"(trace|rank).*\.json|\.json\.gz$",
+        r"(trace|rank).*\.json|\.json\.(gz|zst)$",
     ),
 )
 

@@ -15,6 +15,19 @@ EXPANSION_RATIO = 400
 EXPANSION_GRACE_BYTES = 128 * MIB
 WHOLE_JSON_BYTES = 512 * MIB  # for the one format that is parsed in memory, rocprofv3's
 PROCESSES = 1024  # in one file
+MEMBERS = 100_000  # of an archive
+
+
+def check_expansion(path: Path, expanded: int, packed: int) -> None:
+    if expanded > min(max(EXPANSION_GRACE_BYTES, EXPANSION_RATIO * packed), EXPANDED_BYTES):
+        cause = f"it expands past the limit of {EXPANSION_RATIO} times its size or {EXPANDED_BYTES >> 30} GiB"
+        raise InputError(path, cause, "If it really is so large, decompress it yourself and pass the result.")
+
+
+def check_members(path: Path, number: int) -> None:
+    if number > MEMBERS:
+        cause = f"it holds more than the limit of {MEMBERS:,} members"
+        raise InputError(path, cause, "Pack the run folder alone, or unpack it and pass that folder.")
 
 
 def check_processes(path: Path, number: int) -> None:

@@ -11,6 +11,7 @@ from gpuscope.errors import InputError
 from gpuscope.readers.cache import cached
 from gpuscope.readers.files.listing import group_stages, list_files
 from gpuscope.readers.files.names import unpacked
+from gpuscope.readers.files.unpacking import unpacking
 from gpuscope.readers.job.claims import Claim
 from gpuscope.readers.job.members import Account, JobFiles, settle
 from gpuscope.readers.job.stages import join
@@ -69,8 +70,10 @@ def load(
     progress: Callable[[int, int], None] | None = None,
 ) -> Run:
     """Read files and folders as one job. `progress` is told how many files are done, and of how many."""
-    job, traces = read_job(paths, cache, progress)
-    return Run(tuple(traces), tuple(job.findings))
+    with unpacking() as copies:
+        job, traces = read_job(copies.of(paths), cache and not copies.containers, progress)
+        named = tuple(replace(trace, source=copies.named(trace.source)) for trace in traces)
+        return Run(named, copies.findings(job.findings))
 
 
 def read_job(

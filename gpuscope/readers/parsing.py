@@ -7,23 +7,22 @@ from pathlib import Path
 
 from gpuscope.errors import InputError
 from gpuscope.readers import foreign
+from gpuscope.readers.files.archives import TAR, ZIP
 from gpuscope.readers.files.contents import OWN_OUTPUT
 from gpuscope.readers.files.listing import unreadable
 from gpuscope.readers.files.names import named_rank
-from gpuscope.readers.files.source import NoTraceError, OwnOutputError, Source
+from gpuscope.readers.files.source import ArchiveError, NoTraceError, OwnOutputError, Source
 from gpuscope.readers.formats import format_of
 from gpuscope.trace import Trace
 
-_UNPACK = "Unpack it and pass the traces inside."
+_UNPACK = "Pass it by its own name, or pipe it in as -."
 # Files that stand where a trace was meant to be, so a folder reports them.
 _STAND_INS = {
     rb"[\s\x00]*\Z": ("it is empty", "The profiler may not have finished writing. Record again."),
     rb"version https://git-lfs": ("it is a Git LFS pointer, not the file itself", "Run `git lfs pull`."),
-    rb"\x28\xb5\x2f\xfd": ("it is compressed with zstd", "Run `zstd -d` on it first."),
 }
+_ARCHIVES = {ZIP: ("it is a zip archive", _UNPACK), TAR: ("it is a tar archive", _UNPACK)}
 _OTHER_KINDS = {
-    rb"PK\x03\x04": ("it is a zip archive", _UNPACK),
-    rb"(?s).{257}ustar": ("it is a tar archive", _UNPACK),
     rb"PAR1": ("it is a Parquet table", "Pass the folder that holds it, or the trace beside it."),
     rb"(?i)\s*<(!doctype|html)": ("it is a web page", "Download the raw file."),
 }
@@ -48,7 +47,7 @@ def _read(source: Source) -> list[Trace]:
         raise OwnOutputError(
             source.path, "it is gpuscope's own output", "Pass the traces that it was made from."
         )
-    for kinds, error in ((_STAND_INS, InputError), (_OTHER_KINDS, NoTraceError)):
+    for kinds, error in ((_STAND_INS, InputError), (_ARCHIVES, ArchiveError), (_OTHER_KINDS, NoTraceError)):
         for pattern, (cause, remedy) in kinds.items():
             if re.match(pattern, source.head):
                 raise error(source.path, cause, remedy)

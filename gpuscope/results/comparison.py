@@ -9,7 +9,7 @@ import pandas as pd
 from gpuscope.analysis.frames import frame
 from gpuscope.analysis.gate import Gate, Outcome, PhaseChange, judge
 from gpuscope.analysis.timeline import Phase
-from gpuscope.errors import InputError
+from gpuscope.errors import InputError, refuse_stdin_twice
 from gpuscope.plain import result_data
 from gpuscope.replay.comparison.changes import change_frame, phase_change, phase_change_frame
 from gpuscope.replay.comparison.findings import pair_findings
@@ -67,6 +67,7 @@ def gate_of(comparison: Comparison, limit: float) -> Gate:
 
 def diff(before: Paths | Recording, after: Paths | Recording, *, window: str = "steps") -> Comparison:
     """Compare two recordings of one workload, phase by phase."""
+    refuse_stdin_twice(before, after)
     recordings = recorded(before), recorded(after)
     short = distinct_names(job_of(recordings[0]).timeline.families | job_of(recordings[1]).timeline.families)
     old, new = (

@@ -9,15 +9,17 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from gpuscope import readers
-from gpuscope.errors import InputError, refuse_empty
+from gpuscope.errors import InputError, refuse_empty, refuse_stdin_twice
 from gpuscope.readers.files.listing import list_files
+from gpuscope.readers.files.unpacking import label, unpacking
 from gpuscope.readers.inputs.metrics_file import metrics_alone
 from gpuscope.readers.inputs.options import Options, read_options
 from gpuscope.readers.inputs.run_folder import read_beside
-from gpuscope.rules import load_rules
+from gpuscope.rules import Rules, load_rules
 from gpuscope.threads import cores
 
 if TYPE_CHECKING:
+    from gpuscope.deployment.deployment import Deployment
     from gpuscope.results.recording import Recording
 
 Paths = str | PathLike[str] | Sequence[str | PathLike[str]]
@@ -41,6 +43,7 @@ def load(
 ) -> "Recording":
     """Read a trace, a folder of ranks, or several of either as one job. Separate recordings are refused.
 
+    A zip or tar archive stands for the folder that it holds, and "-" for standard input.
     The arguments from `config` to `context` say what was deployed, as the options of those names do.
     `eager` is an eager or graph-capture trace of the same model, or a folder of them. It gives the ops
     inside graphs their operators, shapes and frames.
@@ -48,18 +51,48 @@ def load(
     cluster that can see the files. `progress` is told how many files are done, and of how many.
     """
     sources, rules = _listed(paths), _listed(rules)
-    refuse_empty(paths=sources, rules=rules)
+    refuse_empty(paths=sources, rules=rules, eager=[eager])
+    refuse_stdin_twice(sources, eager)
     ruleset = load_rules(rules)
     if not sources:
         raise InputError("gpuscope.load", "no path was given", "Pass a trace file or a folder of ranks.")
     given = read_options(Options(config, gpu, engine, parallel, precision, kv_precision, context), ruleset)
+    with unpacking() as copies:
+        own, paired = copies.of(sources), None if eager is None else copies.of_one(eager)
+        if not copies.containers:
+            return _read(sources, eager, config, given, rules, ruleset, cache, scheduler, progress)
+        if scheduler and copies.holds(*own):
+            cause = "a cluster's workers cannot see its temporary copy"
+            raise InputError(
+                label(copies.containers[0]), cause, "Unpack it where they can, or omit --scheduler."
+            )
+        # No later look could find a temporary copy's entry in the cache.
+        read = _read(own, paired, config, given, rules, ruleset, False, scheduler, progress)
+        from gpuscope.results.recording import files_of, job_of
+
+        job = replace(job_of(read), job_findings=copies.findings(job_of(read).job_findings))
+        inputs = (*files_of(read), *(each.absolute() for each in copies.containers))
+        kept = tuple(each for each in inputs if not copies.holds(each))
+        return replace(read, source=", ".join(map(label, sources)), _job=job, _inputs=kept)
+
+
+def _read(
+    sources: Sequence[str | PathLike[str]],
+    eager: str | PathLike[str] | None,
+    config: str | PathLike[str] | None,
+    given: "Deployment",
+    rules: Sequence[str | PathLike[str]],
+    ruleset: Rules,
+    cache: bool,
+    scheduler: str | None,
+    progress: Callable[[int, int], None] | None,
+) -> "Recording":
     if len(sources) == 1 and (metrics := metrics_alone(Path(sources[0]))):
         from gpuscope.results.metrics_only import without_traces
 
         return without_traces(Path(sources[0]), metrics, given, ruleset)
     eager_files = []
     if eager is not None:
-        refuse_empty(eager=[eager])
         listing = list_files([eager])
         eager_files = listing.files + listing.graph_captures
     if scheduler:

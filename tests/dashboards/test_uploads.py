@@ -4,7 +4,9 @@ import io
 import json
 import os
 import shlex
+import shutil
 import time
+from pathlib import Path
 
 import pytest
 from dashboard_runs import words
@@ -106,3 +108,11 @@ def test_only_uploads_are_removed_and_their_files_go_with_the_last(own, browser,
     assert remove(first, {}) == remove("cpu-moe-serving") == (403, True)
     assert [remove(first), remove(second)] == [(200, True), (200, False)]
     assert list(own.runs) == list(samples())
+
+
+def test_an_archive_gives_what_its_folder_gives(own, browser, tmp_path):
+    folder = samples()["cpu-moe-serving"]
+    archive = Path(shutil.make_archive(tmp_path / "served", "gztar", folder.parent, folder.name))
+    run = opened(own, browser, [(archive.name, archive.read_bytes())])
+    assert (run.name, run.error) == ("served.tar.gz", None)
+    assert run.analysis.recording.environment == gpuscope.load(folder).environment

@@ -194,7 +194,7 @@ def test_damage_is_handled_alike_where_threads_divide_the_file(read, monkeypatch
         (b"version https://git-lfs.github.com/spec/v1\n", "Git LFS"),
         (b"<!DOCTYPE html><html>", "web page"),
         (b"PK\x03\x04....", "zip archive"),
-        (b"\x28\xb5\x2f\xfd....", "zstd"),
+        (b"\x28\xb5\x2f\xfd....", "damaged from the start"),
         (b"\x1f\x8b\x08 not gzip at all", "damaged from the start"),
         (b'{"traceEvents": [{"ph": "X", "na', "before its first whole event"),
         (b'{"schemaVersion": 1, "devicePr', "before its first whole event"),

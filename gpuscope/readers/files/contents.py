@@ -4,6 +4,7 @@ import re
 from pathlib import Path
 
 from gpuscope.errors import InputError
+from gpuscope.readers.files.archives import TAR, ZIP
 from gpuscope.readers.files.source import Source
 from gpuscope.readers.formats import FORMATS
 
@@ -15,7 +16,7 @@ OWN_OUTPUT = re.compile(
 _BY_CONTENT = {
     **{each.mark: "a trace" for each in FORMATS},
     rb"PAR1": "a Parquet table",
-    rb"PK\x03\x04|\x28\xb5\x2f\xfd|(?s:.{257})ustar": "an archive",
+    ZIP + b"|" + TAR: "an archive",
     rb'(?s)\s*[\[{].*?"\w+_(ttft|tpot|itl)_ms"\s*:': "a benchmark's result",
     rb'(?s)\s*\{.*?"(model_type|num_hidden_layers)"\s*:': "a model's config",
     rb'(?s)\s*\{.*?"(settings|environment|tenants)"\s*:': "a run's notes",

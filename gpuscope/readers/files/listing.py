@@ -14,7 +14,7 @@ from gpuscope.errors import InputError, refuse_empty
 from gpuscope.readers.files.names import natural, unpacked, without_stage
 from gpuscope.readers.formats import FORMATS
 
-_MERGED = re.compile(r"merged-(.+)\.trace\.json(\.gz)?")
+_MERGED = re.compile(r"merged-(.+)\.trace\.json(\.gz|\.zst)?")
 _LIKE_A_TRACE = re.compile("|".join(each.names for each in FORMATS))
 DEEPEST = 3
 # Where SGLang and vLLM put traces of their graphs' capture, and how they name them.

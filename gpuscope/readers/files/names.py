@@ -87,7 +87,7 @@ def is_front_end(source: str) -> bool:
 
 
 def unpacked(path: Path) -> Path:
-    return path.with_suffix("") if path.suffix in (".gz", ".bz2", ".xz") else path
+    return path.with_suffix("") if path.suffix in (".gz", ".bz2", ".xz", ".zst") else path
 
 
 def without_stage(path: Path) -> Path:

@@ -17,15 +17,28 @@ from gpuscope.readers import limits
 
 BLOCK_BYTES = 4 << 20
 
+
+def _open_zstd(file: Any) -> Any:
+    import pyarrow as pa
+
+    return io.BufferedReader(pa.CompressedInputStream(pa.PythonFile(file, "r"), "zstd"))
+
+
 _UNPACKERS: dict[bytes, Callable[[Any], Any]] = {
     b"\x1f\x8b": gzip.open,
     b"BZh": bz2.open,
     b"\xfd7zXZ\x00": lzma.open,
+    b"\x28\xb5\x2f\xfd": _open_zstd,
+    b"\x50\x2a\x4d\x18": _open_zstd,  # pzstd starts with a frame to skip
 }
 
 
 class NoTraceError(InputError):
     """A sound file of some other kind. In a folder it is passed over without a word."""
+
+
+class ArchiveError(NoTraceError):
+    """One that was not named itself, and so was not unpacked."""
 
 
 class OwnOutputError(NoTraceError):
@@ -35,8 +48,9 @@ class OwnOutputError(NoTraceError):
 class Source:
     """Reads a file once, front to back, so that pipes work too."""
 
-    def __init__(self, path: Path, file: io.BufferedReader) -> None:
+    def __init__(self, path: Path, file: io.BufferedReader, block_bytes: int | None = None) -> None:
         self.path = path
+        self._block_bytes = size = block_bytes or BLOCK_BYTES
         self.damage: str | None = None  # why a compressed stream ended early
         self._packed = _Counting(file)
         stream: Any = file
@@ -45,7 +59,7 @@ class Source:
             if unpack := self._unpacker(stream):
                 stream = unpack(stream if self.compressed else self._packed)
                 self.compressed = True
-        blocks = self._unpacked(stream) if self.compressed else iter(lambda: file.read(BLOCK_BYTES), b"")
+        blocks = self._unpacked(stream) if self.compressed else iter(lambda: file.read(size), b"")
         self.head = next(blocks, b"")
         self._rest = blocks
 
@@ -74,22 +88,14 @@ class Source:
     def _unpacked(self, stream: Any) -> Iterator[bytes]:
         total = 0
         while self.damage is None and (block := self._read_block(stream)):
-            total += len(block)
-            allowed = max(limits.EXPANSION_GRACE_BYTES, limits.EXPANSION_RATIO * self._packed.count)
-            if total > min(allowed, limits.EXPANDED_BYTES):
-                raise InputError(
-                    self.path,
-                    f"it expands past the limit of {limits.EXPANSION_RATIO} times its size "
-                    f"or {limits.EXPANDED_BYTES >> 30} GiB",
-                    "If it really is so large, decompress it yourself and pass the result.",
-                )
+            limits.check_expansion(self.path, total := total + len(block), self._packed.count)
             yield block
 
     def _read_block(self, stream: Any) -> bytes:
         # `read` would throw away what it had gathered on reaching the damage; `read1` does not.
-        parts, size = [], 0
+        parts, size, most = [], 0, self._block_bytes
         try:
-            while size < BLOCK_BYTES and (part := stream.read1(min(BLOCK_BYTES - size, 1 << 18))):
+            while size < most and (part := stream.read1(min(most - size, 1 << 18))):
                 parts.append(part)
                 size += len(part)
         except EOFError:
@@ -101,6 +107,11 @@ class Source:
 
 class _Counting:
     """Counts the compressed bytes, as a pipe has neither size nor position."""
+
+    closed = False
+
+    def close(self) -> None:
+        """The file is its opener's to close."""
 
     def __init__(self, file: io.BufferedReader) -> None:
         self._file = file

@@ -9,7 +9,7 @@ from gpuscope.errors import InputError
 from gpuscope.readers import foreign
 from gpuscope.readers.files.listing import Listing
 from gpuscope.readers.files.names import is_front_end, unpacked
-from gpuscope.readers.files.source import NoTraceError, OwnOutputError
+from gpuscope.readers.files.source import ArchiveError, NoTraceError, OwnOutputError
 from gpuscope.readers.formats import FORMATS
 from gpuscope.readers.job import captures
 from gpuscope.readers.job.claims import Claim
@@ -17,7 +17,7 @@ from gpuscope.readers.job.ranks import absent_ranks, assign_ranks
 from gpuscope.readers.wording import count, some
 from gpuscope.trace import Finding
 
-_TRACE_NAME = re.compile(r"(\.trace|^(trace[-_.]?)?rank[-_]?\d+)\.json(\.gz)?$")
+_TRACE_NAME = re.compile(r"(\.trace|^(trace[-_.]?)?rank[-_]?\d+)\.json(\.(gz|bz2|xz|zst|zip|tar|tgz))*$")
 _RUN_FILE = re.compile(r"(run|interference|metrics)\.json|(requests|rank\d+\.\w+)\.parquet")
 
 
@@ -126,6 +126,8 @@ def _skipped(listing: Listing, errors: Sequence[InputError], claims: Sequence[Cl
     )
     if (first / "interference.json").is_file():
         remedy = "It holds a sharing experiment: pass it to gpuscope interference --from."
+    elif archives := [Path(error.source).name for error in errors if isinstance(error, ArchiveError)]:
+        remedy = f"Pass an archive by its own name: {some(archives)}."
     elif listing.unopened:
         remedy = f"Pass one of its subfolders: {some([each.name for each in listing.unopened])}."
     raise InputError(first, "no file in the folder is a trace", remedy)
