@@ -1,8 +1,16 @@
 """The one exception that users are meant to see."""
 
+import errno
 from os import PathLike
 
 STDIN = "-"  # in the place of a path
+FULL_DISK = (errno.ENOSPC, errno.EDQUOT)
+REMEDIES: dict[int | None, str] = {
+    errno.EACCES: "Check the permissions of it and of the folders above it.",
+    errno.ENAMETOOLONG: "Use a shorter name.",
+    errno.EMFILE: "Raise the limit with ulimit -n.",
+    **dict.fromkeys(FULL_DISK, "Free some space, or use another disk."),
+}
 
 
 class InputError(Exception):

@@ -20,9 +20,9 @@ from gpuscope.collectors.engines.metrics import Watch
 from gpuscope.collectors.engines.model_config import ModelConfig, find_config
 from gpuscope.collectors.engines.profiler import Profiler
 from gpuscope.collectors.engines.trace_files import TraceFiles, contents
-from gpuscope.collectors.recording.folder import Share, write_manifest
+from gpuscope.collectors.recording.folder import Share, disk_is_full, is_full, write_manifest
 from gpuscope.collectors.recording.window import Window
-from gpuscope.errors import InputError
+from gpuscope.errors import FULL_DISK, InputError
 
 _log = logging.getLogger("gpuscope")
 
@@ -73,6 +73,9 @@ def record_server(folder: Path, window: Window, options: ServerOptions) -> int:
             with experts.recording():
                 trouble = profiler.run(files, None if server_dir else share.folder, lambda: interruptions)
             traces = files.await_whole(engine.ranks, options.timeout, interruptions)
+            full = is_full(files.folder)
+            if full and not traces:
+                raise disk_is_full(files.folder, "the server could not write its trace")
             if not traces:
                 raise trouble or _no_traces(server, engine, files.folder)
             if not isinstance(trouble, Unanswered):
@@ -84,6 +87,10 @@ def record_server(folder: Path, window: Window, options: ServerOptions) -> int:
             _keep(share, traces, engine, settings, [config, watch, experts])
         if isinstance(trouble, Unanswered):
             raise trouble
+        if full and files.lacking:
+            raise disk_is_full(
+                files.folder, f"traces are cut short or missing. The rest is saved in {folder}"
+            )
         return len(traces)
     finally:
         share.release()
@@ -171,6 +178,8 @@ def _keep(
         share.publish(share.staging)
     except OSError as error:
         remedy = f"The server's traces are still in {traces[0].parent}." if traces else "Record again."
+        if error.errno in FULL_DISK:
+            remedy = f"Free some space, or use another disk. {remedy}"
         raise InputError(share.folder, f"the run cannot be saved ({error.strerror})", remedy) from None
 
 

@@ -29,6 +29,7 @@ class TraceFiles:
 
     def __init__(self, folder: Path) -> None:
         self.folder = folder
+        self.lacking = False  # whether a trace that was awaited is cut short or missing
         self._old: set[Path] = set()
         self._old = set(self.new())
 
@@ -63,8 +64,10 @@ class TraceFiles:
         traces = sorted(file for file in sizes if file.suffix != ".tmp")
         for file in traces:
             if not (whole.get(file) or _is_whole(file)):
+                self.lacking = True
                 _log.warning("gpuscope: %r is cut short. What it holds can still be analysed.", file.name)
         if expected and 0 < len(traces) < expected:
+            self.lacking = True
             found = f"{len(traces)} of {count(expected, 'trace')}"
             _log.warning("gpuscope: only %s appeared. Ranks on other machines write theirs there.", found)
         return traces

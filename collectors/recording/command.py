@@ -18,7 +18,7 @@ from pathlib import Path
 
 import gpuscope
 from gpuscope.collectors.recording.engine_hooks import HOOKS
-from gpuscope.collectors.recording.folder import Share
+from gpuscope.collectors.recording.folder import Share, is_full
 from gpuscope.collectors.recording.window import Window
 from gpuscope.collectors.telemetry import machine_costs
 from gpuscope.errors import InputError
@@ -35,6 +35,7 @@ class Outcome:
     traces: int
     outlived: bool  # by a process that is still recording
     engine: bool  # whether vLLM or SGLang started
+    full_disk: bool
 
 
 def record_command(folder: Path, command: Sequence[str], window: Window, delay: float = 0) -> Outcome:
@@ -47,7 +48,7 @@ def record_command(folder: Path, command: Sequence[str], window: Window, delay: 
     if "GPUSCOPE_RECORD" in os.environ:
         raise InputError("gpuscope record", "it is already recording this process", "Use it only once.")
     # These need POSIX even to be imported.
-    from gpuscope.collectors.recording.inbox import ENGINE, Inbox
+    from gpuscope.collectors.recording.inbox import ENGINE, NO_ROOM, Inbox
     from gpuscope.collectors.recording.signals import relay
 
     # A name of its own, so that a process left over from an earlier command cannot save into this one's.
@@ -70,12 +71,12 @@ def record_command(folder: Path, command: Sequence[str], window: Window, delay: 
                 deadline = time.monotonic() + _LINGER_S
                 while (outlived := inbox.has_guests()) and time.monotonic() < deadline:
                     time.sleep(_POLL_S)
-                engine = inbox.heard(ENGINE)
+                engine, full = inbox.heard(ENGINE), inbox.heard(NO_ROOM) or is_full(share.folder)
                 inbox.leave()  # while signals still do no harm
     finally:
         inbox.leave()
         share.remove_if_empty()
-    return Outcome(child.returncode, inbox.traces, outlived, engine)
+    return Outcome(child.returncode, inbox.traces, outlived, engine, full)
 
 
 def _start(

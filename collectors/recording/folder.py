@@ -1,13 +1,15 @@
 """The folder of a recorded run. It appears whole or not at all, and never replaces an earlier run."""
 
 import json
+import os
 import shutil
+import tempfile
 import time
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
-from gpuscope.errors import InputError
+from gpuscope.errors import FULL_DISK, REMEDIES, InputError
 
 FORMAT = 1
 MANIFEST = "run.json"
@@ -123,10 +125,24 @@ class Share:
             return self._ranks
 
 
+def is_full(folder: Path) -> bool:
+    """By a trial write, since a quota does not show in the free space."""
+    try:
+        with tempfile.TemporaryFile(dir=folder) as trial:
+            trial.write(os.urandom(1 << 16))
+    except OSError as error:
+        return error.errno in FULL_DISK
+    return False
+
+
+def disk_is_full(folder: Path, loss: str) -> InputError:
+    return InputError(folder, f"the disk is full, so {loss}", "Free some space, or use another disk.")
+
+
 def _taken(folder: Path) -> InputError:
     return InputError(folder, "already holds files, and a run is never overwritten", "Name a new folder.")
 
 
 def _unwritable(folder: Path, error: OSError) -> InputError:
-    remedy = "Name a new folder that you can write to."
+    remedy = REMEDIES.get(error.errno, "Name a new folder that you can write to.")
     return InputError(folder, f"cannot be written ({error.strerror})", remedy)

@@ -20,11 +20,13 @@ from typing import IO
 from gpuscope.collectors.recording.engine_settings import add_config
 from gpuscope.collectors.recording.folder import MANIFEST, TRACES, publish, trace_name
 from gpuscope.collectors.side_tables import finish_tables
+from gpuscope.errors import FULL_DISK, InputError
 
 NOTE = ".saved.json"  # a process writes it last
 _HOST, _GUEST, _TURN = ".host", ".guest-", ".turn"
 # News: an engine has started; the process of this id is its worker; that process must save now.
 ENGINE, WORKER, HURRY = "engine", "worker-", "hurry-"
+NO_ROOM = "no-room"  # for a process's trace
 _POLL_S = 0.05
 _log = logging.getLogger("gpuscope")
 
@@ -45,8 +47,14 @@ class Inbox:
     def put(self, save: Callable[[Path], Mapping[str, object]]) -> None:
         self.enter()
         self._staging.mkdir(parents=True, exist_ok=True)  # another may have left just as this one entered
-        folder = Path(tempfile.mkdtemp(prefix=f"process-{os.getpid()}-", dir=self._staging))
-        (folder / ".note").write_text(json.dumps(save(folder)))
+        try:
+            folder = Path(tempfile.mkdtemp(prefix=f"process-{os.getpid()}-", dir=self._staging))
+            (folder / ".note").write_text(json.dumps(save(folder)))
+        except (OSError, InputError) as error:
+            # The failed export is gone by the time that `record` looks, and the disk has room again.
+            if getattr(error.__cause__ or error, "errno", None) in FULL_DISK:
+                self.tell(NO_ROOM)
+            raise
         (folder / ".note").rename(folder / NOTE)
 
     def has_guests(self) -> bool:

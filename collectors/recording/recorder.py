@@ -1,8 +1,10 @@
 """One process's trace of a bounded number of steps."""
 
+import errno
 import gc
 import json
 import logging
+import os
 import tempfile
 import time
 from contextlib import suppress
@@ -15,6 +17,7 @@ from gpuscope.collectors import torch_names
 from gpuscope.collectors.marks import ranges
 from gpuscope.collectors.recording import captures
 from gpuscope.collectors.recording.export import BEGIN, Contents, is_whole, pack
+from gpuscope.collectors.recording.folder import is_full
 from gpuscope.collectors.recording.forks import let_children_exit
 from gpuscope.collectors.telemetry.nvml import devices_in_use
 from gpuscope.errors import InputError
@@ -145,6 +148,8 @@ class Recorder:
                 self._profile.export_chrome_trace(str(exported))
                 # Kineto returns normally from an export that failed.
                 if not is_whole(exported):
+                    if is_full(path.parent):
+                        raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
                     raise OSError(0, "the profiler's export is missing or cut short")
                 gpus = devices_in_use() if self._cuda else {}
                 contents = pack(exported, packed, path.name.removesuffix(".gz"), only_warm_up, gpus)

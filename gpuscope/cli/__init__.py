@@ -14,6 +14,7 @@ from gpuscope.cli.dashboard import dashboard
 from gpuscope.cli.demo import demo
 from gpuscope.cli.diff import diff
 from gpuscope.cli.doctor import doctor
+from gpuscope.cli.ending import failures_explained
 from gpuscope.cli.export import export
 from gpuscope.cli.interference import interference
 from gpuscope.cli.kernels import kernels
@@ -22,7 +23,7 @@ from gpuscope.cli.record import record
 from gpuscope.cli.report import report
 from gpuscope.cli.whatif import whatif
 from gpuscope.cli.workload import workload
-from gpuscope.errors import InputError, refuse_empty, refuse_stdin_twice
+from gpuscope.errors import refuse_empty, refuse_stdin_twice
 
 
 class _Command(TyperCommand):
@@ -73,15 +74,11 @@ def main() -> None:
     gc.set_threshold(500_000)
     if isinstance(sys.stdout, io.TextIOWrapper):  # a kernel's name need not fit the terminal's encoding
         sys.stdout.reconfigure(errors="backslashreplace")
-    logger = logging.getLogger("gpuscope")
-    logger.addHandler(logging.StreamHandler())
-    logger.setLevel(logging.INFO)
     try:
-        app()
-    except InputError as error:
-        from gpuscope.render.terminal import printable
-
-        print(f"gpuscope: {printable(str(error))}", file=sys.stderr)
-        sys.exit(2)
+        with failures_explained():
+            logger = logging.getLogger("gpuscope")
+            logger.addHandler(logging.StreamHandler())
+            logger.setLevel(logging.INFO)
+            app()
     finally:
         gc.freeze()  # spares the collection at exit

@@ -101,6 +101,4 @@ def _keep_freed_memory() -> None:
 
 
 def print_json(data: dict[str, Any]) -> None:
-    from gpuscope.render.output import write
-
-    write(json.dumps(data, indent=2, allow_nan=False))
+    print(json.dumps(data, indent=2, allow_nan=False), flush=True)

@@ -10,6 +10,7 @@ import typer
 
 from gpuscope.cli.common import Eager, NoCache, Rules, Scheduler, Window, WindowChoice, read
 from gpuscope.cli.deployment import with_deployment
+from gpuscope.cli.ending import end_children
 from gpuscope.cli.plan import KvTokens, MeasuredGpus
 
 _PATHS = "Each folder is a run, and files are the ranks of one. Separate recordings become separate runs."
@@ -77,7 +78,10 @@ def dashboard(
     with suppress(KeyboardInterrupt), listen(library, host, port, prefix, guard) as listening:
         print(listening.url, flush=True)
         print("Open that address in a browser. Ctrl+C stops the dashboard.", file=sys.stderr)
-        listening.server.serve_forever()
+        try:
+            listening.server.serve_forever()
+        finally:
+            end_children()  # such as an `nsys` that is opening a report
 
 
 def _given(options: dict[str, Any]) -> dict[str, Any]:

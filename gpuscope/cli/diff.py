@@ -8,6 +8,7 @@ from typing import Annotated
 import typer
 
 from gpuscope.cli.common import AsJson, NoCache, Rules, Scheduler, Window, WindowChoice, print_json, read
+from gpuscope.cli.ending import forbid_exit_from_c
 from gpuscope.errors import InputError
 
 _FAIL_OVER = "Exit with 1 if a phase's step is slower by more than this, as in 5%; with 2 if it cannot tell."
@@ -28,6 +29,8 @@ def diff(
     import gpuscope
 
     limit = None if fail_over is None else _share(fail_over)
+    if limit is not None:
+        forbid_exit_from_c()
     recordings = [read([path], rules, no_cache, scheduler) for path in (before, after)]
     comparison = gpuscope.diff(recordings[0], recordings[1], window=window.value)
 

@@ -1,15 +1,15 @@
 """`gpuscope record`: profile an unmodified program, or a running server."""
 
-import os
 import shlex
 import signal
-import sys
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Annotated, NoReturn, TypeVar
 
 import typer
 
+from gpuscope.cli.ending import die_of
+from gpuscope.cli.running import progress
 from gpuscope.errors import InputError
 
 T = TypeVar("T")
@@ -95,16 +95,25 @@ def record(
 
     if command:
         from gpuscope.collectors.recording.command import record_command
+        from gpuscope.collectors.recording.folder import disk_is_full
 
         outcome = record_command(output, command, window, delay or 0)
         status, traces = outcome.status, outcome.traces
+        if outcome.full_disk:
+            lost = (
+                f"the run may be incomplete ({count(traces, 'trace')} saved)"
+                if traces
+                else "nothing was saved"
+            )
+            progress(f"gpuscope: {disk_is_full(output, lost)}")
+            _end_as(status or 2)
         if outcome.outlived:
             late = f"gpuscope: a process outlives the command, and will add its trace to {output} itself."
-            _tell(late)
+            progress(late)
             if not traces:
                 _end_as(status)
         if outcome.engine and not (traces or outcome.outlived):
-            _tell(_NO_TRAFFIC)
+            progress(_NO_TRAFFIC)
             _end_as(status or 2)
         if not (traces or status):
             raise InputError(command[0], "it ended, and nothing was recorded", _NOTHING_RECORDED)
@@ -123,12 +132,12 @@ def record(
         )
         if metrics_only:
             record_metrics(output, window, options)
-            _tell(f"Saved the metrics. Next: gpuscope analyze {shlex.quote(str(output))}")
+            progress(f"Saved the metrics. Next: gpuscope analyze {shlex.quote(str(output))}")
             return
         status, traces = 0, record_server(output, window, options)
     # Standard output is the command's.
     saved = f"Saved {count(traces, 'trace')}. Next: gpuscope analyze {shlex.quote(str(output))}"
-    _tell(saved if traces else "gpuscope: the command failed, and nothing was recorded.")
+    progress(saved if traces else "gpuscope: the command failed, and nothing was recorded.")
     _end_as(status)
 
 
@@ -141,17 +150,8 @@ def _refuse(options: Mapping[str, object], cause: str) -> None:
         raise InputError(next(iter(given)), cause, "Leave it out.")
 
 
-def _tell(message: str) -> None:
-    """A full disk or a closed pipe must not change the command's status, now or when Python exits."""
-    try:
-        print(message, file=sys.stderr, flush=True)
-    except OSError:
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stderr.fileno())
-
-
 def _end_as(status: int) -> NoReturn:
-    """A shell or a supervisor tells death by a signal from an exit. Not for signals that dump core."""
+    """As the command ended, but for signals that dump core."""
     if status < 0 and -status in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
-        signal.signal(-status, signal.SIG_DFL)
-        os.kill(os.getpid(), -status)
+        die_of(-status)
     raise typer.Exit(status if status >= 0 else 128 - status)

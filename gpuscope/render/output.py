@@ -1,23 +1,14 @@
-"""Standard output, and the files that `-o` names."""
+"""The files that `-o` names."""
 
 import os
 import shutil
-import sys
 import tempfile
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from os import PathLike
 from pathlib import Path
 
-from gpuscope.errors import InputError, refuse_empty
-
-
-def write(words: str) -> None:
-    """A reader that stops early, as `head` does, must not change the exit code."""
-    try:
-        print(words, flush=True)
-    except BrokenPipeError:
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+from gpuscope.errors import REMEDIES, InputError, refuse_empty
 
 
 def check_output(output: str | PathLike[str], inputs: Iterable[str | PathLike[str]]) -> Path:
@@ -60,5 +51,5 @@ def _explained(output: Path) -> Iterator[None]:
     try:
         yield
     except OSError as error:
-        remedy = "Choose a file in a folder that exists and can be written."
+        remedy = REMEDIES.get(error.errno, "Choose a file in a folder that exists and can be written.")
         raise InputError(output, f"it cannot be written ({error.strerror})", remedy) from None

@@ -12,8 +12,6 @@ from rich.padding import Padding
 from rich.table import Table
 from rich.text import Text
 
-from gpuscope.render.output import write
-
 Lines = Iterable[RenderableType]
 _PIPE_WIDTH, _WIDEST = 80, 110
 _INDENT, _LEAST_WRAPPED = 2, 10
@@ -95,7 +93,7 @@ def as_text(lines: Lines, width: int = _PIPE_WIDTH) -> str:
 
 def show(lines: Lines) -> None:
     if not sys.stdout.isatty():
-        write(as_text(lines))
+        print(as_text(lines), flush=True)
         return
     console = Console(width=min(shutil.get_terminal_size().columns, _WIDEST))
     for line in lines:

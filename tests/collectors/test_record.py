@@ -228,3 +228,20 @@ def test_an_unmodified_gpu_program_with_graphs_is_recorded(cuda, tmp_path):
     subprocess.run(command, cwd=tmp_path, check=True)
     recording = gpuscope.load(tmp_path / "run")
     assert (recording.on_cpu, len(recording.steps)) == (False, 5)
+
+
+def test_a_full_disk_is_the_last_word(start, tmp_path):
+    program = """
+        import json, os, pathlib
+        from gpuscope.collectors.recording.inbox import Inbox
+
+        inbox = Inbox(pathlib.Path(json.loads(os.environ["GPUSCOPE_RECORD"])["inbox"]))
+        try:
+            inbox.put(lambda folder: pathlib.Path("/dev/full").write_text("a trace"))
+        except OSError:
+            pass
+    """
+    process = start(python(), program)
+    last = process.communicate(timeout=240)[1].splitlines()[-1]
+    assert (process.returncode, (tmp_path / "run").exists()) == (2, False)
+    assert last.startswith("gpuscope: run: the disk is full, so nothing was saved.")

@@ -1,5 +1,6 @@
 """`gpuscope record --server` starts the profiler, always stops it, and waits for the files."""
 
+import errno
 import os
 import signal
 import socket
@@ -163,3 +164,15 @@ def test_a_folder_that_would_end_another_users_sglang_is_refused(serve, drive, t
     status, errors = drive(engine)
     assert (status, "cannot write there" in errors, engine.posts) == (2, True, [])
     assert drive(engine, "--server-dir", engine.folder)[0] == 0
+
+
+@pytest.mark.parametrize(("traces", "loss"), [([], "could not write"), ([SMALL[:30]], "The rest is saved")])
+def test_a_full_disk_is_the_last_word(traces, loss, serve, drive, monkeypatch):
+    def full(**_):
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    monkeypatch.setattr(trace_files, "_STALLED_S", 0.3)
+    monkeypatch.setattr("tempfile.TemporaryFile", full)
+    status, errors = drive(serve(Sglang, traces=traces))
+    last = errors.splitlines()[-1]
+    assert (status, "the disk is full" in last, loss in last) == (2, True, True), errors
