@@ -66,6 +66,8 @@ def test_links_lead_somewhere(page):
 
 
 def test_the_readme_shows_real_output(clone):
-    report = repr(gpuscope.analyze("traces/synthetic-moe-decode"))
+    sample = "traces/synthetic-moe-decode"
+    assert f"analyze {sample} --config {sample}/config.json --context 4096" in commands()
+    report = repr(gpuscope.analyze(gpuscope.load(sample, config=f"{sample}/config.json", context=4096)))
     (shown,) = blocks(ROOT / "README.md", "text")
-    assert all(part in report for part in shown.strip().split("\n\n"))
+    assert shown.strip() == report.strip()

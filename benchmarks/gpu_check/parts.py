@@ -37,7 +37,7 @@ def _tests(*where: str) -> tuple[str, ...]:
 
 
 def _sharing(name: str, seconds: int, options: str, on_cpu: tuple[str, ...] | None = None) -> Part:
-    """A part for each kind of mode, so that a hang costs no other. docs/sharing.md counts the seconds."""
+    """A part for each kind of mode, so that a hang costs no other."""
     on_gpu = _words(f"--model qwen3-30b-a3b --layers 4 --timeout 60 {options}")
     return Part(f"sharing-{name}", seconds, _gpuscope("interference -o run --json"), on_gpu, on_cpu)
 

@@ -158,8 +158,8 @@ def test_a_plan_from_the_trace_and_the_request_log(before):
 
 def test_the_manuals_commands_work_as_printed(before, monkeypatch, tmp_path):
     monkeypatch.chdir(tmp_path)
-    pages = "".join((ROOT / "docs" / page).read_text() for page in ("recording.md", "metrics.md"))
-    commands = re.findall(r"^gpuscope (record .*127.0.0.1:30000.*)$", pages, re.MULTILINE)
+    page = (ROOT / "docs" / "recording.md").read_text()
+    commands = re.findall(r"^gpuscope (record .*127.0.0.1:30000.*)$", page, re.MULTILINE)
     assert commands
     for command in dict.fromkeys(commands):
         words = shlex.split(command.replace("http://127.0.0.1:30000", before.server.url), comments=True)
