@@ -13,6 +13,7 @@ from gpuscope.cli.common import (
     Scheduler,
     Window,
     WindowChoice,
+    only_needing,
     print_json,
     read,
 )
@@ -36,7 +37,8 @@ def analyze(
     """Show where the time goes, and what to change first."""
     import gpuscope
 
-    recording = read(paths, rules, no_cache, scheduler, eager=eager, **deployed)
+    with only_needing("gpuscope.results.analysis", no_cache, scheduler):
+        recording = read(paths, rules, no_cache, scheduler, eager=eager, **deployed)
     analysis = gpuscope.analyze(recording, window=window.value)
     if as_json:
         print_json(analysis.to_dict())

@@ -1,14 +1,17 @@
 """The options and steps that commands share."""
 
 import json
-import os
 import sys
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from enum import StrEnum
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
+
+from gpuscope.cli.startup import keep_freed_memory, one_blas_thread, without_extras
+from gpuscope.preloading import expect
 
 if TYPE_CHECKING:
     from gpuscope.results.recording import Recording
@@ -52,10 +55,10 @@ def read(
     scheduler: str | None,
     **deployed: Any,
 ) -> "Recording":
-    _one_blas_thread()
+    one_blas_thread()
     from gpuscope.results.loading import load
 
-    _keep_freed_memory()
+    keep_freed_memory()
     if not sys.stderr.isatty():
         return load(paths, rules=rules or (), cache=not no_cache, scheduler=scheduler, **deployed)
 
@@ -75,29 +78,22 @@ def read(
         )
 
 
+@contextmanager
+def only_needing(module: str, no_cache: bool, scheduler: str | None) -> Iterator[None]:
+    """Around the reading, for a command that then calls `module`, prints and ends."""
+    expect(module)
+    with without_extras(arrow=not no_cache or bool(scheduler)):
+        yield
+
+
 def refuse_to_overwrite(
     output: Path, paths: Sequence[Path], rules: Sequence[Path] | None, eager: Path | None = None
 ) -> None:
     """Before the reading, which can take minutes."""
-    _one_blas_thread()
+    one_blas_thread()
     from gpuscope.render.output import check_output
 
     check_output(output, [*paths, *(rules or ()), *([eager] if eager else ())])
-
-
-def _one_blas_thread() -> None:
-    """No large matrices are multiplied, and OpenBLAS's idle threads spin when NumPy is imported."""
-    os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
-
-
-def _keep_freed_memory() -> None:
-    """glibc would hand each large array back to the kernel, and keep a heap for each thread."""
-    import ctypes
-
-    if sys.platform == "linux" and (mallopt := getattr(ctypes.CDLL(None), "mallopt", None)):
-        trim_threshold, mmap_threshold, arena_max = -1, -3, -8
-        for option, value in ((trim_threshold, 128 << 20), (mmap_threshold, 32 << 20), (arena_max, 1)):
-            mallopt(option, value)
 
 
 def print_json(data: dict[str, Any]) -> None:

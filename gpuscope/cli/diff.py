@@ -7,7 +7,17 @@ from typing import Annotated
 
 import typer
 
-from gpuscope.cli.common import AsJson, NoCache, Rules, Scheduler, Window, WindowChoice, print_json, read
+from gpuscope.cli.common import (
+    AsJson,
+    NoCache,
+    Rules,
+    Scheduler,
+    Window,
+    WindowChoice,
+    only_needing,
+    print_json,
+    read,
+)
 from gpuscope.cli.ending import forbid_exit_from_c
 from gpuscope.errors import InputError
 
@@ -31,7 +41,8 @@ def diff(
     limit = None if fail_over is None else _share(fail_over)
     if limit is not None:
         forbid_exit_from_c()
-    recordings = [read([path], rules, no_cache, scheduler) for path in (before, after)]
+    with only_needing("gpuscope.results.comparison", no_cache, scheduler):
+        recordings = [read([path], rules, no_cache, scheduler) for path in (before, after)]
     comparison = gpuscope.diff(recordings[0], recordings[1], window=window.value)
 
     from gpuscope.plain import plain

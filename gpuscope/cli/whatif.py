@@ -13,6 +13,7 @@ from gpuscope.cli.common import (
     Scheduler,
     Window,
     WindowChoice,
+    only_needing,
     print_json,
     read,
 )
@@ -66,7 +67,8 @@ def whatif(
     factors: dict[str, float] = {}
     for target, factor in map(_split, scale or ()):
         factors[target] = factors.get(target, 1) * factor
-    recording = read(paths, rules, no_cache, scheduler, eager=eager, **deployed)
+    with only_needing("gpuscope.results.prediction", no_cache, scheduler):
+        recording = read(paths, rules, no_cache, scheduler, eager=eager, **deployed)
     prediction = gpuscope.whatif(
         recording,
         cuda_graphs=cuda_graphs,

@@ -46,7 +46,6 @@ from gpuscope.results.data import analysis_data
 from gpuscope.results.loading import Paths, recorded
 from gpuscope.results.recording import Recording, health_frame, job_of, metrics_of, predictor_for
 from gpuscope.results.serving import Serving, serving_of
-from gpuscope.serving.overlap import untangled
 from gpuscope.trace import MISSING
 
 
@@ -177,8 +176,11 @@ def proposals_of(analysis: Analysis) -> tuple[Proposal, ...]:
 
 
 def _server(recording: Recording) -> ServerMetrics | None:
-    metrics = metrics_of(recording)
-    return metrics and untangled(metrics, job_of(recording).deployment)
+    if not (metrics := metrics_of(recording)):
+        return None
+    from gpuscope.serving.overlap import untangled  # it brings the planner
+
+    return untangled(metrics, job_of(recording).deployment)
 
 
 def analyze(source: Paths | Recording, *, window: str = "steps") -> Analysis:

@@ -3,13 +3,13 @@
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
-from importlib import import_module
 from os import PathLike
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from gpuscope import readers
 from gpuscope.errors import InputError, refuse_empty, refuse_stdin_twice
+from gpuscope.preloading import preload
 from gpuscope.readers.files.listing import list_files
 from gpuscope.readers.files.unpacking import label, unpacking
 from gpuscope.readers.inputs.metrics_file import metrics_alone
@@ -101,8 +101,7 @@ def _read(
         job_files, beside, ranks = build_on_cluster(scheduler, sources, ruleset, cache, progress)
     else:
         with ThreadPoolExecutor(min(cores(), 8)) as pool:
-            # Scanning releases the GIL, so pandas can be imported meanwhile.
-            imported = pool.submit(import_module, "gpuscope.results.recording")
+            imported = pool.submit(preload)
             job_files, traces = readers.read_job(sources, cache, progress)
             imported.result()
             from gpuscope.analysis.cpu import could_be_cpu_run

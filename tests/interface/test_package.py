@@ -46,6 +46,20 @@ def test_help_imports_nothing_heavy():
     assert not imported_by("--help") & {"numpy", "pandas", "numba", "torch", "dash"}
 
 
+def test_an_analysis_as_json_imports_only_what_it_uses():
+    found = imported_by("analyze", samples()["synthetic-moe-decode"], "--json", "--no-cache")
+    unused = {"rich", "rapidfuzz", "prometheus_client", "scipy.optimize", "scipy.stats", "http.server"}
+    unused |= {f"gpuscope.{name}" for name in ("serving.planner", "serving.simulator", "collectors")}
+    # importtime lists a refused import too, so these are named by a part.
+    unused |= {"pyarrow.lib", "yaml.reader"}
+    assert "pandas" in found and not found & unused
+
+
+def test_a_scan_can_start_before_pandas_is_imported():
+    code = "import sys, gpuscope.results.loading, gpuscope.readers.kineto; print('pandas' in sys.modules)"
+    assert subprocess.check_output([sys.executable, "-c", code], text=True) == "False\n"
+
+
 def test_analysing_imports_neither_torch_nor_dash():
     found = imported_by("analyze", samples()["synthetic-moe-decode"])
     assert "pandas" in found and not found & {"torch", "triton", "dash", "plotly", "distributed"}

@@ -9,8 +9,6 @@ from pathlib import Path
 
 import numpy as np
 import pandas as pd
-import pyarrow as pa
-import pyarrow.parquet as pq
 
 from gpuscope.deployment.tables.backends import UNNAMED, backend_of
 from gpuscope.deployment.tables.grid import Grid
@@ -90,6 +88,9 @@ def _age(version: str) -> tuple[list[int], bool, list[int]]:
 
 @lru_cache(maxsize=256)
 def _read(path: Path, table: Table) -> pd.DataFrame:
+    import pyarrow as pa
+    import pyarrow.parquet as pq
+
     names = {*table.keys, *table.axes, table.time, *dict(table.only), *filter(None, [table.source])}
     try:
         with pq.ParquetFile(path) as file:

@@ -4,10 +4,10 @@ import math
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from prometheus_client.parser import text_string_to_metric_families
-from prometheus_client.samples import Sample
+if TYPE_CHECKING:
+    from prometheus_client.samples import Sample
 
 ROLES = ("prefill", "decode")
 # SGLang's `decode_moments`: sums over steps of 1, b, t, b², bt and the tokens made, with t in microseconds.
@@ -87,6 +87,8 @@ def is_amount(value: object) -> bool:
 
 def parse_metrics(text: str) -> Scrape | None:
     """The text of /metrics. None if it is neither engine's. Raises ValueError if it cannot be used."""
+    from prometheus_client.parser import text_string_to_metric_families  # it brings a web server
+
     lines = "\n".join(line for line in map(str.strip, text.split("\n")) if line.startswith(_WANTED))
     try:
         samples = [sample for family in text_string_to_metric_families(lines) for sample in family.samples]
@@ -145,11 +147,11 @@ def parse_loads(reply: Mapping[str, Any]) -> Scrape | None:
     return Scrape("sglang", dict(totals), _over_replicas(levels), role) if levels else None
 
 
-def _named(sample: Sample) -> bool:
+def _named(sample: "Sample") -> bool:
     return "model_name" in sample.labels
 
 
-def _once_a_replica(samples: list[Sample]) -> Iterator[Sample]:
+def _once_a_replica(samples: list["Sample"]) -> Iterator["Sample"]:
     """SGLang's tensor and pipeline ranks repeat their replica's counts, and priorities break them down."""
     speakers: dict[tuple[str, str | None], tuple[str, str | None]] = {}
     ranked = sorted(samples, key=lambda each: [each.labels.get(f"{a}p_rank", "").zfill(9) for a in "pt"])

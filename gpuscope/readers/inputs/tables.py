@@ -11,15 +11,17 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from os import PathLike
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
-import pandas as pd
 from numpy.typing import NDArray
 
 from gpuscope.errors import InputError
 from gpuscope.readers.files.source import Source
 from gpuscope.readers.limits import MIB
+
+if TYPE_CHECKING:  # options and configs are read before a trace, which need not wait for pandas
+    import pandas as pd
 
 # For each column, the names that it goes by, in lower case and without punctuation.
 Columns = Mapping[str, Sequence[str]]
@@ -84,7 +86,7 @@ def csv_cells(
     columns: Columns,
     optional: Columns | None = None,
     wanted: Callable[[int, list[str]], bool] = lambda line, cells: True,
-) -> pd.DataFrame:
+) -> "pd.DataFrame":
     """The text of the `wanted` rows, indexed by line, in the `columns` and the `optional` ones that exist."""
     lines = text.split("\n")
     above, delimiter, header, positions = _header(lines, columns)
@@ -104,7 +106,7 @@ def csv_cells(
     return _cells(rows, [*columns, *others])
 
 
-def json_cells(text: str, columns: Columns) -> pd.DataFrame:
+def json_cells(text: str, columns: Columns) -> "pd.DataFrame":
     """The same for JSON objects."""
     layouts: dict[tuple[str, ...], dict[str, int]] = {}
     rows = []
@@ -132,6 +134,8 @@ def json_records(text: str) -> Iterator[tuple[int, dict[str, Any]]]:
 
 
 def counts(cells: "pd.Series[str]", expected: str, least: int = 0, most: int = 2**31) -> NDArray[np.int64]:
+    import pandas as pd
+
     # A count is whole, so a mark before exactly three digits can only group thousands.
     grouped = cells.str.fullmatch(f"[1-9][0-9]{{0,2}}(?:[,.{_SPACES}][0-9]{{3}})+")
     # Except in "1.000", which may be one.
@@ -144,6 +148,8 @@ def counts(cells: "pd.Series[str]", expected: str, least: int = 0, most: int = 2
 
 def decimals(cells: "pd.Series[str]", expected: str) -> NDArray[np.float64]:
     """Positive numbers. "1,234" is read by the decimal mark that the other cells show."""
+    import pandas as pd
+
     bare = cells.str.replace(f"[{_SPACES}]", "", regex=True)
     unclear = bare.str.fullmatch("[1-9][0-9]{0,2}[,.][0-9]{3}|[1-9][0-9]{0,2}(?:,[0-9]{3})+")
     marks = bare[~unclear].str.extract("([,.])[^,.]*$")[0].dropna()
@@ -198,5 +204,7 @@ def _lacking(positions: dict[str, int], columns: Columns) -> str:
     return ", ".join(column for column in columns if column not in positions)
 
 
-def _cells(rows: Sequence[tuple[Any, ...]], columns: Iterable[str]) -> pd.DataFrame:
+def _cells(rows: Sequence[tuple[Any, ...]], columns: Iterable[str]) -> "pd.DataFrame":
+    import pandas as pd
+
     return pd.DataFrame(rows, columns=["line", *columns], dtype=object).set_index("line")

@@ -1,0 +1,19 @@
+"""Imports that can wait until a trace is being scanned, which releases the GIL.
+
+One thread does them all: two that import one package's modules in different orders can deadlock.
+"""
+
+from importlib import import_module
+
+# numba comes first, as the scan cannot start without it.
+_expected = dict.fromkeys(["gpuscope.jit", "gpuscope.results.recording"])
+
+
+def expect(*modules: str) -> None:
+    """Names what a command will need once its traces are read."""
+    _expected.update(dict.fromkeys(modules))
+
+
+def preload() -> None:
+    for module in list(_expected):
+        import_module(module)
