@@ -5,7 +5,7 @@ import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -16,6 +16,7 @@ ROOT = Path(__file__).parents[1]
 @dataclass(frozen=True)
 class Cost:
     seconds: float
+    cpu_seconds: float
     peak_mb: float
 
 
@@ -28,23 +29,14 @@ def cost(command: Sequence[object]) -> Cost:
         if status:
             errors.seek(0)
             sys.exit(f"{child.args!r} failed:\n{errors.read().decode(errors='replace')[-2000:]}")
-    return Cost(seconds, usage.ru_maxrss * (1 if sys.platform == "darwin" else 1024) / 1e6)
+    peak_mb = usage.ru_maxrss * (1 if sys.platform == "darwin" else 1024) / 1e6
+    return Cost(seconds, usage.ru_utime + usage.ru_stime, peak_mb)
 
 
-def best_in_turn(commands: Mapping[str, Sequence[object]], repeats: int) -> dict[str, Cost]:
-    """Taking turns spreads the machine's drift over all of them."""
-    rounds = [{name: cost(command) for name, command in commands.items()} for _ in range(repeats)]
-    return {
-        name: Cost(min(each[name].seconds for each in rounds), min(each[name].peak_mb for each in rounds))
-        for name in commands
-    }
-
-
-def print_table(costs: Mapping[str, Cost], base: str) -> None:
-    print(f"| | Seconds | Peak MB | Time, of {base} | Memory, of {base} |\n|---|--:|--:|--:|--:|")
-    for name, each in costs.items():
-        ratios = f"{each.seconds / costs[base].seconds:.2f} | {each.peak_mb / costs[base].peak_mb:.2f}"
-        print(f"| {name} | {each.seconds:.2f} | {each.peak_mb:,.0f} | {ratios} |")
+def in_turn(commands: Sequence[Sequence[object]], repeats: int) -> list[list[Cost]]:
+    """Each command's cost in each round. Taking turns spreads the machine's drift over all of them."""
+    rounds = [[cost(command) for command in commands] for _ in range(repeats)]
+    return [list(costs) for costs in zip(*rounds, strict=True)]
 
 
 def simulate(folder: Path, **job: int) -> Path:
