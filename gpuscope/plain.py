@@ -8,6 +8,7 @@ import numpy as np
 import pandas as pd
 
 SCHEMA = 1
+_AS_THEY_ARE = frozenset({str, int, bool, type(None)})
 
 
 def result_data(result: object) -> dict[str, Any]:
@@ -16,7 +17,8 @@ def result_data(result: object) -> dict[str, Any]:
 
 def plain(value: Any) -> Any:
     if isinstance(value, pd.DataFrame):
-        return plain(value.to_dict("records"))
+        names, columns = [str(name) for name in value], [_column(column) for _, column in value.items()]
+        return [dict(zip(names, row, strict=True)) for row in zip(*columns, strict=True)]
     if is_dataclass(value):
         return {
             field.name: plain(getattr(value, field.name)) for field in fields(value) if field.name[0] != "_"
@@ -27,3 +29,11 @@ def plain(value: Any) -> Any:
         return [plain(each) for each in value]
     value = value.item() if isinstance(value, np.generic) else value
     return None if value is pd.NA or (isinstance(value, float) and not math.isfinite(value)) else value
+
+
+def _column(column: "pd.Series[Any]") -> list[Any]:
+    """A table can have a row for each of many thousand kernels, so the usual cells skip `plain`."""
+    return [
+        cell if type(cell) in _AS_THEY_ARE or (type(cell) is float and math.isfinite(cell)) else plain(cell)
+        for cell in column.to_numpy(object, na_value=None).tolist()
+    ]

@@ -150,7 +150,8 @@ def _gpus(timeline: Timeline, rules: Rules) -> list[Gpu | None]:
     devices = [device for process in timeline.processes.values() for device in process.devices.values()]
     if len({(device.name, device.sms) for device in devices}) > 1:
         devices = [timeline.device(rows[0]) for rows in groups(timeline.ops.rank, timeline.ops.device)]
-    found = ((device, rules.gpu_of(device)) for device in sorted(devices, key=lambda each: each.name or ""))
+    kinds = {(each.name, each.compute_capability, each.sms, each.memory_bytes): each for each in devices}
+    found = ((each, rules.gpu_of(each)) for each in sorted(kinds.values(), key=lambda each: each.name or ""))
     return list(dict.fromkeys(gpu for device, gpu in found if gpu or device.name))
 
 

@@ -80,7 +80,7 @@ def communication_kinds(timeline: Timeline, rows: Ints) -> dict[tuple[str | None
     """Positions in `rows` by library and collective."""
     found = defaultdict(list)
     for group in groups(timeline.ops.name[rows]):
-        kernel = timeline.kernel(rows[group[0]])
+        kernel = timeline.kernels[timeline.ops.name[rows[group[0]]]]
         if kernel.role is Role.COPY:  # Its name is that of local copies too.
             kernel = PEER_COPY
         found[kernel.library, kernel.collective].append(group)

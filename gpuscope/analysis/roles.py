@@ -32,15 +32,18 @@ def assign_roles(
 ) -> tuple[DeviceOps, dict[int, Kernel]]:
     kernels = {}
     role, traits = np.zeros(len(strings), np.int8), np.zeros(len(strings), np.int32)
-    for name, row in zip(*np.unique(ops.name, return_index=True), strict=True):
-        if ops.kind[row] == OpKind.KERNEL:
+    names, examples = np.unique(ops.name, return_index=True)
+    for name, op_kind in zip(names.tolist(), ops.kind[examples].tolist(), strict=True):
+        if op_kind == OpKind.KERNEL:
             kernel = rules.kernel(strings[name])
         elif strings[name].startswith(PEER_COPY.short):
             kernel = replace(PEER_COPY, short=strings[name])
         else:
-            kind = Role.GRAPH if ops.kind[row] == OpKind.GRAPH else Role.COPY
+            kind = Role.GRAPH if op_kind == OpKind.GRAPH else Role.COPY
             kernel = Kernel(kind, strings[name], Trait(0), None, None)
-        kernels[int(name)], role[name], traits[name] = kernel, ROLES.index(kernel.role), kernel.traits
+        kernels[name] = kernel
+    role[names] = [ROLES.index(kernel.role) for kernel in kernels.values()]
+    traits[names] = [int(kernel.traits) for kernel in kernels.values()]
     ops = replace(ops, role=role[ops.name], traits=traits[ops.name])
     to_peer = _unnamed_peer_copies(ops, calls, strings)
     ops.role[to_peer], ops.traits[to_peer] = ROLES.index(PEER_COPY.role), PEER_COPY.traits

@@ -1,6 +1,5 @@
 """The options and steps that commands share."""
 
-import json
 import sys
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -97,4 +96,6 @@ def refuse_to_overwrite(
 
 
 def print_json(data: dict[str, Any]) -> None:
-    print(json.dumps(data, indent=2, allow_nan=False), flush=True)
+    from gpuscope.render.json_text import json_text
+
+    print(json_text(data), flush=True)

@@ -8,7 +8,6 @@ SHORT_WIDTH = 40
 _NAME_LIMIT = 1000
 _FUNCTION_LIMIT = 200
 
-_ANONYMOUS = re.compile(r"\(anonymous namespace\)::|<unnamed>::")
 _RETURN_TYPE = re.compile(r">::type (?=[A-Za-z_])")
 _HEAD = re.compile(r"(?:void )?([^<(\[]*)")
 _QUALIFIED = re.compile(r"[A-Za-z_]\w*(?:::\w+)*")
@@ -52,7 +51,10 @@ class Function(NamedTuple):
 def find_function(kernel: str) -> Function:
     """Drops the return type, the template arguments and the call arguments."""
     text = kernel.strip()[:_NAME_LIMIT].removesuffix(".kd")
-    text = _demangle(text) if text.startswith("_Z") else _ANONYMOUS.sub("", text)
+    if text.startswith("_Z"):
+        text = _demangle(text)
+    else:
+        text = text.replace("(anonymous namespace)::", "").replace("<unnamed>::", "")
     if "enable_if" in text[:40] and (returned := _RETURN_TYPE.search(text)):
         text = text[returned.end() :]
     head = _HEAD.match(text)

@@ -1,12 +1,13 @@
 """Answers questions from an ordered set of rules: the first rule that applies wins."""
 
-from dataclasses import dataclass
+from collections.abc import Iterator
+from dataclasses import dataclass, field
 from itertools import product
 
 from gpuscope.patterns import Pattern
 from gpuscope.rules.choosing import Facts, Fix, FixRule, Sign, Value, first_fix
 from gpuscope.rules.model import Fusion, Gpu, Kernel, Role, Trait
-from gpuscope.rules.names import find_function, shorten, split_words
+from gpuscope.rules.names import Function, find_function, shorten, split_words
 from gpuscope.trace import Device
 
 _PRODUCTS = (Role.DENSE_GEMM, Role.EXPERT_GEMM, Role.CONVOLUTION)
@@ -41,21 +42,23 @@ class Rules:
     gpu_rules: tuple[GpuRule, ...]
     fixes: tuple[FixRule, ...]
     signs: tuple[Sign, ...]
+    # Ranks share their kernels, and a template's instances their function.
+    _by_function: dict[Function, tuple[list[KernelRule], str]] = field(
+        default_factory=dict, init=False, compare=False
+    )
 
     def kernel(self, name: str) -> Kernel:
         """Classifies a kernel by its name alone, mangled or not."""
         function = find_function(name)
-        subject, words, whole = str(function).lower(), split_words(function), name.lower()
-        role, traits = Role.UNKNOWN, Trait(0)
+        if not (known := self._by_function.get(function)):
+            known = self._by_function[function] = list(self._rules_for(function)), shorten(function)
+        rules, shortened = known
+        role, traits = Role.UNKNOWN, 0
         collective = library = short = None
-        for rule in self.kernel_rules:
-            if rule.match and not rule.match.search(subject):
+        for rule in rules:
+            if rule.full_name and not rule.full_name.search(name.lower()):
                 continue
-            if rule.words and not rule.words.search(words):
-                continue
-            if rule.full_name and not rule.full_name.search(whole):
-                continue
-            traits |= rule.traits
+            traits |= int(rule.traits)
             collective = collective or rule.collective
             library = library or rule.library
             short = short or rule.short
@@ -63,11 +66,23 @@ class Rules:
                 role = rule.role
                 break
         if role not in _PRODUCTS:
-            traits &= ~Trait.FP32
-        short = short or shorten(function)
+            traits &= ~int(Trait.FP32)
+        short = short or shortened
         if role is Role.COMMUNICATION:
-            return Kernel(role, short, traits, collective or "generic", library or "custom")
-        return Kernel(role, short, traits)
+            return Kernel(role, short, Trait(traits), collective or "generic", library or "custom")
+        return Kernel(role, short, Trait(traits))
+
+    def _rules_for(self, function: Function) -> Iterator[KernelRule]:
+        """Those that its kernels may come to, whatever their full names."""
+        subject, words = str(function).lower(), None
+        for rule in self.kernel_rules:
+            if rule.match and not rule.match.search(subject):
+                continue
+            if rule.words and not rule.words.search(words := words or split_words(function)):
+                continue
+            yield rule
+            if rule.role and not rule.full_name:
+                return
 
     def gpu(self, name: str | None) -> Gpu | None:
         """The peaks of the device that the driver calls `name`."""

@@ -3,7 +3,8 @@
 import re
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
-from itertools import count
+from functools import cache
+from itertools import chain, count
 
 DISTINCT_WIDTH = 60
 _LONGEST_VARIANT = 36
@@ -41,10 +42,20 @@ def distinct_names(short: Mapping[str, str]) -> dict[str, str]:
 
 def _partings(family: list[str]) -> Iterator[tuple[str, str]]:
     """Each name, with its word at every fork on the way to it in the tree of the family's words."""
-    words = {full: _words(full) for full in family}
+    in_piece = cache(_words)  # the names of a family share nearly all of their arguments
+
+    def split(full: str) -> list[str]:
+        """A lambda's number says less than the types after it, so it comes last."""
+        pieces = _LAMBDA_NUMBER.sub("", full).split(", ")
+        return [*chain.from_iterable(map(in_piece, pieces)), *_LAMBDA_NUMBER.findall(full)]
+
+    words = {full: split(full) for full in family}
     forks: list[tuple[list[str], tuple[str, ...]]] = [(family, ())]
     while forks:
         members, path = forks.pop()
+        if len(members) == 1:
+            yield members[0], ",".join(filter(None, path))
+            continue
         first, last = min(words[full] for full in members), max(words[full] for full in members)
         if first == last:
             yield from ((full, ",".join(filter(None, path))) for full in members)
@@ -56,12 +67,11 @@ def _partings(family: list[str]) -> Iterator[tuple[str, str]]:
         forks += [(branch, (*path, word)) for word, branch in branches.items()]
 
 
-def _words(full: str) -> list[str]:
-    """A lambda's number says less than the types after it, so it comes last."""
+def _words(text: str) -> list[str]:
     words = []
-    for word in _WORD.findall(_LAMBDA_NUMBER.sub("", full)):
+    for word in _WORD.findall(text):
         words += _SYLLABLE.findall(word) if len(word) > _LONGEST_WORD else [word]
-    return [word for word in words if word not in _SAYS_NOTHING] + _LAMBDA_NUMBER.findall(full)
+    return [word for word in words if word not in _SAYS_NOTHING]
 
 
 def _fit(words: str, room: int) -> str:
