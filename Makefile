@@ -1,6 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 READY := .venv/.ready
+DEMO_READY := .venv/.demo-ready
 ARCHIVE ?= gpu-check-out/gpu-check.zip
 GPU_ARCH ?= x86_64
 export ENGINES ?= .venv-engines
@@ -9,8 +10,9 @@ STAND_IN_PYTHON ?= python3.12
 
 .PHONY: demo test engines engine-check gpu-pack gpu-check gpu-rows gpu-rehearsal wheel-check lint types
 
-demo: $(READY)
-	$(BIN)/gpuscope demo
+# A full install serves the demo too. Python compiles what the demo imports, and must be let to keep it.
+demo: $(if $(wildcard $(READY)),$(READY),$(DEMO_READY))
+	PYTHONDONTWRITEBYTECODE= $(BIN)/gpuscope demo
 
 test: $(READY)
 	$(BIN)/pytest -n 2 --dist loadfile
@@ -72,9 +74,21 @@ types: $(READY)
 	$(IN_INSTALLED_LAYOUT) "$(CURDIR)/$(BIN)/mypy" --config-file "$(CURDIR)/pyproject.toml" \
 		--cache-dir "$(CURDIR)/.mypy_cache" gpuscope
 
+define MAKE_VENV
+@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "gpuscope needs Python 3.11 or later: make PYTHON=python3.12")'
+$(PYTHON) -m venv .venv
+endef
+
+# No index is named, so pip's own settings choose torch's build. PyPI's uses NVIDIA GPUs on Linux.
+$(DEMO_READY): pyproject.toml constraints.txt
+	$(MAKE_VENV)
+	$(BIN)/pip install --quiet --no-compile -c constraints.txt -e '.[torch]'
+	touch $@
+
+# Some packages ship files for a newer Python, which do not compile and are never imported.
 $(READY): pyproject.toml constraints.txt
-	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "gpuscope needs Python 3.11 or later: make PYTHON=python3.12")'
-	$(PYTHON) -m venv .venv
-	$(BIN)/pip install --quiet -c constraints.txt -e '.[dev]'
+	$(MAKE_VENV)
+	$(BIN)/pip install --quiet --no-compile -c constraints.txt -e '.[dev]'
+	$(BIN)/python -m compileall -qq -j 0 .venv/lib || true
 	$(BIN)/python -m compileall -q gpuscope collectors dashboards reference_kernels
 	touch $@
