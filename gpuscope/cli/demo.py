@@ -11,7 +11,17 @@ import typer
 from gpuscope.cli.running import ended_by_interrupt, progress
 
 _FOLDER = Path("gpuscope-demo")
-_WORKLOAD: dict[str, Any] = {"skew": 1.0}
+# One rank, since two on a busy machine time each other's waits. The run is five prefill steps and all are
+# recorded, so the prediction and the measurement are of the same work.
+_WORKLOAD: dict[str, Any] = {
+    "ranks": 1,
+    "requests": 20,
+    "max_batch": 4,
+    "input_tokens": 192,
+    "output_tokens": 1,
+    "prefill_tokens": 2048,
+}
+_PAIRS = 3
 
 
 def demo(
@@ -20,26 +30,35 @@ def demo(
         typer.Option("-o", "--output", metavar="DIR", help="Record here, or in DIR-2 if it holds a run."),
     ] = _FOLDER,
 ) -> None:
-    """Record the reference MoE server on this machine, analyse it, and write a report."""
+    """Find a fault planted in the reference MoE server, predict the gain, fix it, and measure."""
     import gpuscope
     from gpuscope.collectors.recording.folder import MANIFEST
-    from gpuscope.reference_kernels.server.run import record
+    from gpuscope.reference_kernels.server.run import record, time_in_turns
     from gpuscope.reference_kernels.server.settings import Settings
-    from gpuscope.render.analysis import report
+    from gpuscope.render.demo import finding, outcome
     from gpuscope.render.terminal import printable, show
 
     folder, numbers = output, count(2)
     # Unlike pathlib, this does not raise for a folder that cannot be read, which recording explains.
     while os.path.isfile(folder / MANIFEST):  # noqa: PTH113
         folder = Path(f"{output if output.name not in ('', '..') else output.resolve()}-{next(numbers)}")
-    progress("Recording an MoE server with two faults: a per-expert loop, and skewed routing.")
+    faulty, fixed = (Settings(**_WORKLOAD, gc=gc) for gc in ("each-step", "each-step-frozen"))
+    progress("Recording a small MoE server with a planted fault.")
     with ended_by_interrupt("rank"):
-        record(folder, Settings(**_WORKLOAD), progress)
+        record(folder, faulty, stacks=True)
     analysis = gpuscope.analyze(folder)
-    show(report(analysis, False))
+    show(finding(analysis))
 
     from gpuscope.dashboards.report import write_report
 
     write_report(analysis, page := folder / "report.html")
+    progress("Fixing it, timing both servers, and recording again.")
+    with ended_by_interrupt("rank", lambda: "the first recording"):
+        pairs = time_in_turns(faulty, fixed, _PAIRS)
+        record(after := folder / "fixed", fixed, stacks=True)
+    show(outcome(analysis, pairs))
+    # Printed unwrapped, so that each can be pasted.
+    first, second = (printable(shlex.quote(str(each))) for each in (folder, after))
     print(f"\nReport:    {printable(str(page))}")
-    print(f"Dashboard: gpuscope dashboard {printable(shlex.quote(str(folder)))}")
+    print(f"Compare:   gpuscope diff {first} {second}")
+    print(f"Dashboard: gpuscope dashboard {first}")

@@ -55,6 +55,7 @@ def workload(
     prefill_tokens: Annotated[int, _schedule("Tokens of whole prompts in a prefill step.")] = 512,
     chunk_tokens: Annotated[int, _schedule("Prompt tokens in a chunked step.")] = 64,
     prefill_ranks: Annotated[int | None, _schedule("Disaggregated ranks that prefill: half.")] = None,
+    gc: Annotated[str, _schedule("Collect garbage: auto, each-step or each-step-frozen.")] = "auto",
     requests: Annotated[int, _requests("How many; from a log, the first so many.")] = 32,
     input_tokens: Annotated[int, _requests("Mean prompt length.")] = 96,
     output_tokens: Annotated[int, _requests("Mean output length.")] = 14,

@@ -1,5 +1,6 @@
 """One rank's serving loop: take in requests, agree on a step with the pool, run it, emit tokens."""
 
+import gc
 import time
 from collections import deque
 from collections.abc import Callable
@@ -47,6 +48,11 @@ class Replica:
     mail: Mail
 
 
+def _free_memory() -> None:
+    """A common cure for a leak, which scans every object that is not frozen."""
+    gc.collect()
+
+
 class Engine:
     def __init__(self, job: Job, replica: Replica, start_ns: int) -> None:
         self._job, self._replica, self._start_ns = job, replica, start_ns
@@ -73,6 +79,8 @@ class Engine:
             reach(plan.step)
             phase, began = phase_of(plan.chunks), self._now()
             with step_mark(phase, sum(map(len, plan.chunks)), len(plan.chunks)):
+                if self._job.settings.gc != "auto":
+                    _free_memory()
                 logits = self._forward(plan)
                 self._replica.model.report_routing()
                 self._emit(plan.chunks, logits)

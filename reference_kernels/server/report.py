@@ -36,6 +36,8 @@ def _setup(manifest: dict[str, Any]) -> list[str]:
         ),
         settings["schedule"],
     ]
+    if settings.get("gc", "auto") != "auto":
+        switches.append(f"gc {settings['gc']}")
     if settings["skew"]:
         switches.append(f"skew {settings['skew']:g}")
     if any(pool["expert_parallel"] for pool in manifest["pools"]):

@@ -4,6 +4,7 @@ import shlex
 from collections.abc import Callable, Sequence
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
+from statistics import fmean
 from typing import Any
 
 import pandas as pd
@@ -30,11 +31,13 @@ def _quiet(message: str) -> None:
     """Drops a progress message."""
 
 
-def record(folder: str | Path, settings: Settings | None = None, progress: Progress = _quiet) -> Run:
+def record(
+    folder: str | Path, settings: Settings | None = None, progress: Progress = _quiet, *, stacks: bool = False
+) -> Run:
     """Serves under the profiler, and leaves a run in `folder`. With no settings, the default workload."""
     folder, settings = Path(folder), settings or Settings()
     with new_run(folder) as staging:
-        job = replace(plan_job(settings), trace_folder=staging)
+        job = replace(plan_job(settings), trace_folder=staging, stacks=stacks)
         [results] = launch([job], progress)
         steps = max(len(results[rank].steps) for rank in job.pools[-1].ranks)
         if settings.skip_steps and steps <= settings.skip_steps:
@@ -57,6 +60,21 @@ def measure(variants: Sequence[Settings], progress: Progress = _quiet) -> list[R
         _describe(job, results, settings.options())
         for settings, job, results in zip(variants, jobs, launch(jobs, progress), strict=True)
     ]
+
+
+def time_in_turns(before: Settings, after: Settings, pairs: int) -> list[tuple[float, float]]:
+    """For each pair of runs, both sides' mean step in ns, with no profiler.
+
+    The sides take turns at going first, so that a drift in the machine's speed favours neither.
+    """
+    jobs = [plan_job(settings) for settings in (before, after)]
+    order = [(pair, side) for pair in range(pairs) for side in ((0, 1), (1, 0))[pair % 2]]
+    results = launch([jobs[side] for _, side in order], _quiet)
+    means = {
+        (pair, side): fmean(ns for _, ns in ranks[0].steps)
+        for (pair, side), ranks in zip(order, results, strict=True)
+    }
+    return [(means[pair, 0], means[pair, 1]) for pair in range(pairs)]
 
 
 def _describe(job: Job, results: list[RankResult], options: str) -> Run:

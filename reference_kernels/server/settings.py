@@ -11,6 +11,7 @@ CHOICES = {
     "device": ("auto", "cpu", "cuda"),
     "dtype": ("auto", "float64", "float32", "bfloat16"),
     "experts": ("loop", "grouped"),
+    "gc": ("auto", "each-step", "each-step-frozen"),
     "schedule": ("prefill-first", "chunked", "disaggregated"),
 }
 _MAY_BE_ZERO = ("seed", "skew", "skip_steps")
@@ -55,6 +56,8 @@ class Settings:
 
     steps: int = 14
     skip_steps: int = 0
+
+    gc: str = "auto"
 
     def __post_init__(self) -> None:
         for name, value in asdict(self).items():

@@ -1,7 +1,9 @@
 """A rank's side of a job: join the process group, build the model, warm up, serve and record."""
 
+import gc
 import time
 from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import replace
 from datetime import timedelta
 from functools import cache
@@ -95,7 +97,8 @@ def work(job: Job, rank: int, mail: Mail, warm: dict[int, Replica] | None = None
             Engine(_warm_up(job), replica, _start(job, mail)).serve(_ignore)
             replica.model.take_expert_tokens()
             warm[id(job)] = replica
-        result = Engine(job, replica, _start(job, mail)).serve(reach)
+        with _heap(settings):
+            result = Engine(job, replica, _start(job, mail)).serve(reach)
     except torch.OutOfMemoryError as error:
         raise InputError(
             settings.model, "does not fit in GPU memory", "Lower --layers or --max-batch, or add ranks."
@@ -107,6 +110,18 @@ def work(job: Job, rank: int, mail: Mail, warm: dict[int, Replica] | None = None
     result.expert_tokens = replica.model.take_expert_tokens()
     result.environment = environment(cuda)
     return result
+
+
+@contextmanager
+def _heap(settings: Settings) -> Iterator[None]:
+    """A rank freezes its heap at start-up. `each-step` undoes that, as in a server that never froze it."""
+    if settings.gc == "each-step":
+        gc.unfreeze()
+    elif settings.gc == "each-step-frozen":
+        gc.freeze()
+    yield
+    if settings.gc == "each-step":
+        gc.freeze()
 
 
 def build(job: Job, rank: int, mail: Mail) -> Replica:

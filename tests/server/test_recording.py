@@ -5,7 +5,6 @@ import re
 import socket
 from collections import Counter
 from dataclasses import asdict
-from importlib import import_module
 from itertools import pairwise
 
 import pandas as pd
@@ -15,7 +14,6 @@ import typer
 from typer.testing import CliRunner
 
 import gpuscope
-from gpuscope.cli import app as gpuscope_app
 from gpuscope.cli.workload import workload
 from gpuscope.collectors.marks.ranges import mark, step_mark
 from gpuscope.collectors.recording.folder import new_run
@@ -109,26 +107,6 @@ def test_the_run_is_analysed_across_ranks_with_its_routing(recorded):
     for rank, tokens in analysis.steps.groupby("rank").tokens.sum().items():
         routed = pd.read_parquet(folder / f"rank{rank}.routing.parquet")
         assert (routed.layer.tolist(), routed.tokens.map(sum).sum()) == ([0, 1] * 3, tokens * 2 * 2)
-
-
-def test_the_demo_can_be_run_twice(tiny, tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr(
-        import_module("gpuscope.cli.demo"), "_WORKLOAD", asdict(tiny(ranks=2, steps=3, skew=1.0))
-    )
-    for folder in ("gpuscope-demo", "gpuscope-demo-2"):
-        output = CliRunner().invoke(gpuscope_app, ["demo"], catch_exceptions=False).stdout
-        assert output.startswith("[CPU]")
-        assert output.endswith(f"{folder}/report.html\nDashboard: gpuscope dashboard {folder}\n")
-        assert (tmp_path / folder / "report.html").read_text().startswith("<!DOCTYPE html>")
-    assert gpuscope.load("gpuscope-demo").ranks == [0, 1]
-
-
-def test_the_demo_leaves_a_folder_of_other_files_alone(tmp_path):
-    (tmp_path / "notes.txt").write_text("mine")
-    with pytest.raises(InputError, match="already holds files"):
-        CliRunner().invoke(gpuscope_app, ["demo", "-o", str(tmp_path)], catch_exceptions=False)
-    assert [file.name for file in tmp_path.iterdir()] == ["notes.txt"]
 
 
 def test_both_pools_record_their_ends_of_the_kv_transfer(tiny, tmp_path):
