@@ -6,6 +6,7 @@ from typing import Self
 
 MOST_GPUS = 1024
 _AXIS = re.compile(r"(tp|dp|ep|pp)([0-9]{1,7})")
+_SEPARATORS = re.compile(r"(?<=p)\s*=?\s*(?=[0-9])|(?<=[0-9])[\s,_+/-]+(?=[tdep]p)")
 
 
 @dataclass(frozen=True)
@@ -25,8 +26,8 @@ class Parallel:
 
     @classmethod
     def parse(cls, text: str) -> Self:
-        """As in `tp4`, `tp8ep8` or `dp32ep32pp2`. Raises ValueError."""
-        sizes = _AXIS.findall(text := text.lower())
+        """As in `tp4`, `tp8ep8` or `dp32ep32pp2`. `TP=8, EP=8` will do. Raises ValueError."""
+        sizes = _AXIS.findall(text := _SEPARATORS.sub("", text.strip().lower()))
         if not sizes or _AXIS.sub("", text) or len(dict(sizes)) < len(sizes):
             raise ValueError("it is not a layout")
         layout = cls(**{axis: int(size) for axis, size in sizes})

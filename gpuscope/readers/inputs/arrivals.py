@@ -129,14 +129,14 @@ def _from_table(text: str) -> pd.DataFrame:
     log = log.reset_index(drop=True).sort_values("arrival_ns", kind="stable")
     if is_json(text) and '"hash_ids"' in text:
         hashes = [record.get("hash_ids") for _, record in json_records(text)]
-        if all(type(ids) is list and {*map(type, ids)} <= {int, str} for ids in hashes):
+        if all(type(ids) is list and {*map(type, ids)} <= {int, float, str} for ids in hashes):
             log["reusable_tokens"] = _reusable([hashes[row] for row in log.index], log.input_tokens)
     return log.reset_index(drop=True)
 
 
 def _reusable(hashes: list[Any], prompts: "pd.Series[int]") -> NDArray[np.int64]:
     """A hash stands for its block and all before it. Blocks are of the least power of two that will do."""
-    seen: set[int | str] = set()
+    seen: set[float | str] = set()
     known = []
     for ids in hashes:
         known.append(len(list(takewhile(seen.__contains__, ids))))

@@ -1,10 +1,7 @@
 """Reads a run folder's metrics.json, or a saved reply of /metrics or /v1/loads."""
 
-import codecs
-import gzip
 import json
 import re
-import zlib
 from collections.abc import Sequence
 from contextlib import suppress
 from os import PathLike
@@ -13,8 +10,10 @@ from typing import Any
 
 from gpuscope.errors import InputError
 from gpuscope.readers.files.listing import list_files, named_like_trace
+from gpuscope.readers.files.source import Source
 from gpuscope.readers.inputs.metrics import ServerMetrics, Stretch, summarise
 from gpuscope.readers.inputs.metrics_scrape import ROLES, is_amount, parse_loads, parse_metrics
+from gpuscope.readers.inputs.tables import read_text
 from gpuscope.trace import Finding
 
 NAME, FORMAT = "metrics.json", 1
@@ -35,8 +34,8 @@ def read_metrics(path: str | PathLike[str]) -> ServerMetrics | None:
     if not (file.is_file() and (in_run or _looks_like_metrics(file))):
         return None
     try:
-        return _parse(_text(file, _LARGEST_BYTES + 1))
-    except (OSError, EOFError, zlib.error, ValueError, RecursionError) as error:
+        return _parse(read_text(file, _LARGEST_BYTES))
+    except (OSError, ValueError, RecursionError) as error:
         cause = f"its metrics cannot be read ({getattr(error, 'strerror', None) or error})"
         raise InputError(file, cause, "Take them again with record --server URL --metrics-only.") from None
 
@@ -62,8 +61,8 @@ def metrics_beside(folders: Sequence[Path]) -> tuple[ServerMetrics | None, list[
 
 def _looks_like_metrics(file: Path) -> bool:
     try:
-        head = _text(file, _HEAD_BYTES)
-    except (OSError, EOFError, zlib.error):
+        head = _head(file)
+    except (OSError, InputError):
         return False
     # A trace may quote the engine: Nsight's database holds its log.
     if "\0" in head or '"traceEvents"' in head:
@@ -74,14 +73,10 @@ def _looks_like_metrics(file: Path) -> bool:
     return bool(_SIGNS.search(head))
 
 
-def _text(file: Path, most: int) -> str:
+def _head(file: Path) -> str:
     with file.open("rb") as raw:
-        data = (gzip.GzipFile(fileobj=raw) if raw.peek(2)[:2] == b"\x1f\x8b" else raw).read(most)
-    if len(data) > _LARGEST_BYTES:
-        raise ValueError("it is too large")
-    # PowerShell redirects as UTF-16.
-    wide = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-    return re.sub(r"\r\n?", "\n", data.decode("utf-16" if wide else "utf-8-sig", errors="replace"))
+        start = next(Source(file, raw, _HEAD_BYTES).text_blocks())
+    return start.decode(errors="replace").replace("\r", "\n")
 
 
 def _parse(text: str) -> ServerMetrics:

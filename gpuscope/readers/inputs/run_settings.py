@@ -49,7 +49,7 @@ class Workload:
 
 
 def deployment_in(run: dict[str, Any]) -> Deployment:
-    settings, environment = run["settings"], run["environment"]
+    settings, environment = {key: _whole(each) for key, each in run["settings"].items()}, run["environment"]
     found = Deployment(engine=_engine(settings, environment))
     if (name := environment.get("engine")) in ("sglang", "vllm"):
         cache, layout = (
@@ -77,6 +77,11 @@ def workload_in(run: dict[str, Any]) -> Workload | None:
         if all(1 <= each <= 1e7 for each in (prompt, output, chunk, *limits)):
             return Workload(prompt, output, chunk if settings["schedule"] == "chunked" else 0, *limits)
     return None
+
+
+def _whole(setting: Any) -> Any:
+    """Some tools write 8 as 8.0."""
+    return int(setting) if isinstance(setting, float) and setting.is_integer() else setting
 
 
 def _engine(settings: dict[str, Any], environment: dict[str, Any]) -> Fact[Engine]:

@@ -26,6 +26,8 @@ if TYPE_CHECKING:  # options and configs are read before a trace, which need not
 # For each column, the names that it goes by, in lower case and without punctuation.
 Columns = Mapping[str, Sequence[str]]
 _OBJECT_LINE = re.compile(r"^[ \t\[]*\{", re.MULTILINE)
+# A terminal's colours, and the zeros that a log has once it was truncated while open.
+_NO_TEXT = re.compile(rb"\x1b\[[0-9;]*m|\x00+")
 _HEADER_CHARACTERS = 1 << 14
 _SPACES = "' \u00a0\u202f\u2019"
 
@@ -51,7 +53,13 @@ def read_text(path: str | PathLike[str], most_bytes: float = math.inf) -> str:
                 raise ValueError(f"is larger than {most_bytes // MIB} MiB")
     if source.damage:
         raise ValueError(f"cannot be read (the compressed data {source.damage})")
-    return data.decode(errors="replace").replace("\r\n", "\n").replace("\r", "\n").rstrip("\x1a")
+    return (
+        _NO_TEXT.sub(b"", data)
+        .decode(errors="replace")
+        .replace("\r\n", "\n")
+        .replace("\r", "\n")
+        .rstrip("\x1a")
+    )
 
 
 def read_json(path: str | PathLike[str], most_bytes: float = math.inf) -> Any:
