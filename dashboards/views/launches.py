@@ -126,7 +126,10 @@ def _queue(context: Context, launches: Launches) -> Element:
     step = inspector.typical_step(phase) if phase else None
     depth = found.queue_depth(inspector, *inspector.extent(step), _QUEUE_POINTS)
     if not len(depth) or launches.median_queue_depth is None:
-        return card("Queue depth", absent("No launch records", "Record CPU activity as well as CUDA's."))
+        return card(
+            "Queue depth",
+            absent("No launch records", "The trace lacks the host's launch calls. Record those too."),
+        )
     unit, size = time_unit(depth["time_ns"].max())
     area = {
         "type": "scatter",

@@ -66,7 +66,7 @@ def cards(context: Context) -> Content:
         needs = in_fields(needs) if context.live else needs
     placed = roles.dropna(subset=_PLACE.split())
     if not len(placed) and not len(gemms):
-        eager = "Without one, only eager GEMMs recorded with record_shapes=True can be."
+        eager = "Without one, only eager GEMMs whose shapes were recorded can be."
         how = f"{needs} {eager}" if context.analysis.deployment["model"] is None else needs
         return _lacking(
             context, "No kernel's arithmetic is known", how or "No role here multiplies matrices."

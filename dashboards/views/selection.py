@@ -214,7 +214,9 @@ def _launch(context: Context, op: int) -> Element:
             ("Shapes", el("code", shapes) if shapes else None),
             (
                 "Source",
-                el("code", frame) if frame else el("span.note", "Record with Python stacks to see the line."),
+                el("code", frame)
+                if frame
+                else el("span.note", "Only torch.profiler's Python stacks give it."),
             ),
         ]
     )

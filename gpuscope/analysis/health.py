@@ -36,7 +36,7 @@ def check_rank(trace: Trace, ops: DeviceOps, calls: HostCalls, steps: Steps) -> 
         yield Finding(
             "no_device_work",
             f"The trace holds no GPU work{seen}, so there is nothing to time.",
-            "Record with ProfilerActivity.CUDA (nsys: -t cuda) in the process that owns the GPU, while it "
+            "Record with ProfilerActivity.CUDA in the process that owns the GPU, while it "
             "serves requests. Only one profiler at a time sees the GPU, and counter mode records no kernels.",
         )
         return
@@ -77,7 +77,7 @@ def check_rank(trace: Trace, ops: DeviceOps, calls: HostCalls, steps: Steps) -> 
             "stack_tracing",
             "Python stacks were recorded, which slows the host. The verdict and the gains rest on an "
             "estimate of what that cost.",
-            "Record again with with_stack off; vLLM calls it torch_profiler_with_stack.",
+            "Record again with with_stack off (gpuscope record: without --stacks).",
         )
     if (freaks := freak_launches(ops, calls) & ((calls.step != MISSING) | (len(steps) == 0))).any():
         yield Finding(

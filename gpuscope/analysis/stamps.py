@@ -25,7 +25,7 @@ _LATE_NS = 100_000
 # More strays than this share of the ops, or lateness than this share of the time, leave no step to trust.
 _MOST_STRAYS, _MOST_LATENESS = 0.1, 0.05
 _FEWEST_WAITS = 3
-_AGAIN = "Record again, with fewer steps. If it recurs, update torch and CUDA or ROCm."
+_AGAIN = "Record again, with fewer steps. If it recurs, update the profiler, and CUDA or ROCm."
 
 
 @dataclass(frozen=True)

@@ -15,6 +15,7 @@ from gpuscope.analysis.health import check_job
 from gpuscope.analysis.matching import Matching, match_collectives
 from gpuscope.analysis.model_check import against_model
 from gpuscope.analysis.pipeline import check_stages
+from gpuscope.analysis.remedies import fitted
 from gpuscope.analysis.served import NO_REQUESTS, check_served
 from gpuscope.analysis.stamps import Stamps, mend_stamps
 from gpuscope.analysis.timeline import Timeline
@@ -88,12 +89,20 @@ class TracedJob:
 
     def findings(self) -> Iterator[tuple[int | None, Finding]]:
         """Each with its rank, if it is about one."""
+        return ((rank, self.fitted(each, rank)) for rank, each in self._found())
+
+    def _found(self) -> list[tuple[int | None, Finding]]:
         found: list[tuple[int | None, Finding]] = [(None, each) for each in (*self.conflicts, *self.served)]
         found += [(None, finding) for finding in self.job_findings]
         # With no requests, the ranks' own findings would only blame the recording for the lack of work.
         if not self.idle:
             found += [(rank, each) for rank, own in self.timeline.processes.items() for each in own.findings]
-        return iter(found)
+        return found
+
+    def fitted(self, finding: Finding, rank: int | None = None) -> Finding:
+        """With a remedy for the profiler that was used."""
+        processes = self.timeline.processes
+        return fitted(finding, processes.values() if rank is None else [processes[rank]])
 
     @property
     def legible(self) -> bool:
@@ -101,7 +110,7 @@ class TracedJob:
         return not (self.doubts("most_kernels_missing") or self.doubts("other_device"))
 
     def doubts(self, code: str) -> bool:
-        return any(finding.code == code for _, finding in self.findings())
+        return any(finding.code == code for _, finding in self._found())
 
 
 def build_rank(

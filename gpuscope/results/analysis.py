@@ -221,7 +221,7 @@ def analyze(source: Paths | Recording, *, window: str = "steps") -> Analysis:
         *unexplained_findings(diagnosis.share(Cause.UNEXPLAINED)),
         *server_findings(check_against(_server(recording), phases)),
     ]
-    findings = [*job.findings(), *((None, finding) for finding in doubts)]
+    findings = [*job.findings(), *((None, job.fitted(finding)) for finding in doubts)]
     return Analysis(
         recording,
         "all" if chosen.whole else "steps",

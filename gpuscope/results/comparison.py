@@ -8,6 +8,7 @@ import pandas as pd
 
 from gpuscope.analysis.frames import frame
 from gpuscope.analysis.gate import Gate, Outcome, PhaseChange, judge
+from gpuscope.analysis.remedies import fitted
 from gpuscope.analysis.timeline import Phase
 from gpuscope.errors import InputError, refuse_stdin_twice
 from gpuscope.plain import result_data
@@ -88,11 +89,12 @@ def diff(before: Paths | Recording, after: Paths | Recording, *, window: str = "
     shared = {each.phase: (old[each.phase], new[each.phase]) for each in judged if each.slowdown}
     stepped = [predictor_for(recording, "steps") for recording in recordings]
     findings = [*gapless, *pair_findings(stepped[0], stepped[1], judged)]
+    processes = [each for side in stepped for each in side.job.timeline.processes.values()]
 
     first, second = (recording.environment for recording in recordings)
     differences = [{"key": k, "before": first.get(k), "after": second.get(k)} for k in sorted(first | second)]
     health = [
-        health_frame([(None, each) for each in findings]).assign(side="both"),
+        health_frame([(None, fitted(each, processes)) for each in findings]).assign(side="both"),
         recordings[0].health.assign(side="before"),
         recordings[1].health.assign(side="after"),
     ]

@@ -58,7 +58,7 @@ def _paired(job: TracedJob, name: str, pairing: Pairing) -> TracedJob:
         message += f" Those of {pairing.other_batch:,} are left out, as they may be another batch's."
         remedy = "For them, record it at the batch size of the graph."
     elif not pairing.shaped:
-        remedy = "For them, record it with record_shapes on."
+        remedy = "For them, record it with torch.profiler and record_shapes on."
     else:
         remedy = "Times are the replay's own."
     findings = (*job.job_findings, Finding("paired_with_eager", message, remedy))

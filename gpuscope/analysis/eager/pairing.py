@@ -94,7 +94,7 @@ def _distinct_passes(traces: Iterable[Trace], rules: Rules, texts: Texts, captur
         cause = "it has no launch of a kernel, whether eager or during a graph's capture"
         raise NothingPairedError(cause, "Record the same model with graphs off, or record their capture.")
     if not (passes := [each for each in found.values() if (each.origins.operator != MISSING).any()]):
-        remedy = "Record it with torch.profiler's CPU activity and record_shapes on."
+        remedy = "Record the eager run with torch.profiler, with its CPU activity and record_shapes on."
         raise NothingPairedError("no operator is recorded around its launches", remedy)
     return passes
 
