@@ -49,8 +49,9 @@ event.register("numba:compile", _Announcer())
 class _Cache(_FunctionCache or object):  # type: ignore[misc]
     """numba's disk cache, made quick to open and harmless when it is damaged or full."""
 
-    def __init__(self, function: Callable[..., Any], uses: Sequence[ModuleType]) -> None:
+    def __init__(self, function: Callable[..., Any], uses: Sequence[ModuleType], allocates: bool) -> None:
         super().__init__(function)
+        self._allocates = allocates
         sources = b"".join(Path(str(module.__file__)).read_bytes() for module in uses)
         self._build = zlib.crc32(sources), bool(numba.config.BOUNDSCHECK)
 
@@ -59,9 +60,10 @@ class _Cache(_FunctionCache or object):  # type: ignore[misc]
 
     def load_overload(self, signature: Any, context: Any) -> Any:
         # numba would first import its whole compiler, which takes half a second and 40 MB.
-        # Finished code needs only the memory allocator.
+        # Finished code needs at most the memory allocator.
         with suppress(Exception):
-            _runtime.initialize(context)
+            if self._allocates:
+                _runtime.initialize(context)
             return self._load_overload(signature, context)
         with suppress(Exception):  # numba's own way, should its internals have moved
             return super().load_overload(signature, context)
@@ -89,7 +91,15 @@ def jit(function: F, *, uses: Sequence[ModuleType] = (), allocates: bool = True)
     compiled = numba.njit(nogil=True, **lean(allocates))(function)
     with suppress(RuntimeError, OSError, TypeError):  # as with no writable folder: compile in each process
         if hasattr(_FunctionCache, "_index_key") and hasattr(compiled, "_cache"):
-            compiled._cache = _Cache(function, uses)
+            compiled._cache = _Cache(function, uses, allocates)
         elif not uses:  # numba's public cache would keep stale code
             compiled = numba.njit(nogil=True, cache=True, **lean(allocates))(function)
     return cast(F, compiled)
+
+
+def in_place(function: F) -> F:
+    """For a loop that fills arrays which its caller makes.
+
+    One that makes its own takes seconds longer to compile, and imports numba's NumPy at each start.
+    """
+    return jit(function, allocates=False)

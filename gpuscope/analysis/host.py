@@ -9,7 +9,7 @@ from gpuscope.analysis.arrays import FOREVER, at, groups, named
 from gpuscope.analysis.intervals import Intervals
 from gpuscope.analysis.marks import ANY_MARK
 from gpuscope.analysis.timeline import CallKind, HostCalls, Lane, Timeline
-from gpuscope.jit import jit
+from gpuscope.jit import in_place
 from gpuscope.rules.stages import ENCLOSING
 from gpuscope.trace import MISSING, Ints, Mask, SpanKind, Spans, Trace
 
@@ -107,11 +107,15 @@ def _flatten(spans: Spans, chosen: Mask, mute: Mask, calls: HostCalls, rank: int
     return Lane.concat(lanes), around
 
 
-@jit
 def innermost(start: Ints, end: Ints) -> tuple[Ints, Ints, Ints]:
     """Cuts nested spans, parents first, into pieces: their starts, ends and spans."""
     pieces = np.empty((3, 2 * len(start)), np.int64)
-    stack = np.empty(len(start), np.int64)
+    count = _cut(start, end, pieces, np.empty(len(start), np.int64))
+    return pieces[0, :count], pieces[1, :count], pieces[2, :count]
+
+
+@in_place
+def _cut(start: Ints, end: Ints, pieces: Ints, stack: Ints) -> int:
     count, depth, now = 0, 0, start[0]
     for row in range(len(start) + 1):
         while depth:
@@ -127,4 +131,4 @@ def innermost(start: Ints, end: Ints) -> tuple[Ints, Ints, Ints]:
         if row < len(start):
             stack[depth], now = row, start[row]
             depth += 1
-    return pieces[0, :count], pieces[1, :count], pieces[2, :count]
+    return count

@@ -9,7 +9,7 @@ import numpy as np
 from gpuscope.analysis.arrays import NEVER, median
 from gpuscope.analysis.matching import Matching
 from gpuscope.analysis.timeline import Timeline
-from gpuscope.jit import jit
+from gpuscope.jit import in_place
 from gpuscope.replay.dependencies import Dependencies
 from gpuscope.replay.device_edges import Typical
 from gpuscope.replay.edges import Edges, Link, Nodes
@@ -93,15 +93,31 @@ def assemble(parts: Sequence[Dependencies], timeline: Timeline, matching: Matchi
     return Graph(nodes, edges, typical, order, floor)
 
 
-@jit
 def _sort(source: Ints, target: Ints, lag: Ints, times: Ints) -> tuple[Ints, Ints]:
     """Orders the edges depth first. One that would close a cycle, as zero-length ops allow, is dropped."""
-    first, following = np.full(len(times), -1), np.empty(len(source), np.int64)
+    order, floor = np.empty(len(source), np.int64), times.copy()
+    work = np.empty((3, len(times)), np.int64), np.empty(len(source), np.int64), np.zeros(len(times), np.int8)
+    return order[: _visit(source, target, lag, times, order, floor, work)], floor
+
+
+@in_place
+def _visit(
+    source: Ints,
+    target: Ints,
+    lag: Ints,
+    times: Ints,
+    order: Ints,
+    floor: Ints,
+    work: tuple[Ints, Ints, Ints],
+) -> int:
+    by_node, following, state = work
+    first, unvisited, stack = by_node[0], by_node[1], by_node[2]
+    for node in range(len(times)):
+        first[node] = unvisited[node] = -1
     for edge in range(len(source) - 1, -1, -1):
         if source[edge] >= 0:
             following[edge], first[target[edge]] = first[target[edge]], edge
-    unvisited, state = first.copy(), np.zeros(len(times), np.int8)
-    stack, order, floor = np.empty(len(times), np.int64), np.empty(len(source), np.int64), times.copy()
+            unvisited[target[edge]] = edge
     count = 0
     for root in range(len(times)):
         depth = 0 if state[root] else 1
@@ -126,16 +142,20 @@ def _sort(source: Ints, target: Ints, lag: Ints, times: Ints) -> tuple[Ints, Int
                 edge = following[edge]
             state[node] = 2
             depth -= 1
-    return order[:count], floor
+    return count
 
 
-@jit
 def _forward(order: Ints, source: Ints, target: Ints, lags: Ints, floor: Ints) -> tuple[Ints, Ints]:
     """Each node comes as soon as its edges allow. A negative lag switches an edge off."""
     times, decided_by = floor.copy(), np.full(len(floor), -1)
+    _relax(order, source, target, lags, times, decided_by)
+    return times, decided_by
+
+
+@in_place
+def _relax(order: Ints, source: Ints, target: Ints, lags: Ints, times: Ints, decided_by: Ints) -> None:
     for place in range(len(order)):
         lag = lags[order[place]]
         if lag >= 0 and times[source[place]] + lag > times[target[place]]:
             times[target[place]] = times[source[place]] + lag
             decided_by[target[place]] = order[place]
-    return times, decided_by

@@ -8,7 +8,7 @@ import numpy as np
 from gpuscope.analysis.arrays import at, latest, sum_by
 from gpuscope.analysis.intervals import Intervals
 from gpuscope.analysis.window import Window
-from gpuscope.jit import jit
+from gpuscope.jit import in_place
 from gpuscope.replay.edges import CAUSES, Cause, Link
 from gpuscope.replay.graph import Graph, Schedule
 from gpuscope.trace import MISSING, Int8, Int32, Int64, Ints, Table
@@ -61,7 +61,9 @@ def critical_path(
     last = ending[
         np.argmax(times[ending], keepdims=True) if window.whole else latest(times[ending], stretches.end)
     ]
-    start, end, edge = _walk(last, stretches.start, times, schedule.decided_by, graph.edges.source)
+    pieces = np.empty((3, len(times) + 2 * len(last)), np.int64)
+    first = _walk(last, stretches.start, times, schedule.decided_by, graph.edges.source, pieces)
+    start, end, edge = pieces[:, first:]
     edges = graph.edges
     path = Path.of(
         len(edge),
@@ -76,11 +78,13 @@ def critical_path(
     return replace(path, rank=at(timeline.ops.rank, path.op, at(timeline.calls.rank, path.call)))
 
 
-@jit
-def _walk(last: Ints, opens: Ints, times: Ints, decided_by: Ints, source: Ints) -> tuple[Ints, Ints, Ints]:
-    """Follows each stretch back from its last node. What lies before a node with no cause is unexplained."""
-    pieces = np.empty((3, len(times) + 2 * len(last)), np.int64)
-    place = pieces.shape[1]
+@in_place
+def _walk(last: Ints, opens: Ints, times: Ints, decided_by: Ints, source: Ints, pieces: Ints) -> int:
+    """Follows each stretch back from its last node. What lies before a node with no cause is unexplained.
+
+    Fills `pieces` from its end, and returns where they begin.
+    """
+    place: int = pieces.shape[1]
     for stretch in range(len(last) - 1, -1, -1):
         node, now = last[stretch], times[last[stretch]]
         while now > opens[stretch]:
@@ -92,4 +96,4 @@ def _walk(last: Ints, opens: Ints, times: Ints, decided_by: Ints, source: Ints) 
             if edge >= 0:
                 node = source[edge]
             now = earlier
-    return pieces[0, place:], pieces[1, place:], pieces[2, place:]
+    return place

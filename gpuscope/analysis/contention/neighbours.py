@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from gpuscope.analysis.timeline import ROLES, DeviceOps
-from gpuscope.jit import jit
+from gpuscope.jit import in_place
 from gpuscope.rules import Trait
 from gpuscope.trace import Int64, Ints, Mask, Table
 
@@ -38,45 +38,45 @@ class Company:
 def overlaps(ops: DeviceOps, rows: Ints) -> Overlaps:
     """In the order in which they began. `begin` and `finish` keep the ops of one stream from pairing up."""
     rows = rows[np.argsort(ops.begin[rows], kind="stable")]
-    return Overlaps(*_pair_up(rows, ops.begin, ops.finish, ops.launch))
+    given = rows, ops.begin, ops.finish, ops.launch, np.empty(len(rows), np.int64)
+    pairs = np.empty((3, _pair_up(*given, np.empty((3, 0), np.int64))), np.int64)
+    _pair_up(*given, pairs)
+    return Overlaps(*pairs)
 
 
 def company(ops: DeviceOps, by_gpu: list[Overlaps], kind: Ints) -> Company:
     found, sort = Overlaps.concat(by_gpu), ops.rank.astype(np.int64) * len(KINDS) + kind
-    ns, neighbour, alike, total = _tally(found.first, found.second, found.ns, ops.begin, sort)
+    tallies = np.zeros((6, len(ops.begin)), np.int64)
+    _tally(found.first, found.second, found.ns, ops.begin, sort, tallies)
+    ns, neighbour, alike, total = tallies[:4]
     return Company(ns, neighbour, alike < _DOMINANT * total)
 
 
-@jit
-def _pair_up(rows: Ints, begin: Ints, finish: Ints, launch: Ints) -> tuple[Ints, Ints, Ints]:
-    """Sweeps twice: to count the pairs, and then to note them."""
-    running, pairs = np.empty(len(rows), np.int64), np.empty((3, 0), np.int64)
-    for noting in range(2):
-        count = depth = 0
-        for op in rows:
-            kept = 0
-            for place in range(depth):
-                other = running[place]
-                left = finish[other] - begin[op]
-                if left > 0:
-                    running[kept] = other
-                    kept += 1
-                    handover = launch[op] >= 0 and launch[op] == launch[other] and left <= _HANDOVER_NS
-                    if finish[op] > begin[op] and not handover:
-                        if noting:
-                            pairs[0, count], pairs[1, count] = other, op
-                            pairs[2, count] = min(left, finish[op] - begin[op])
-                        count += 1
-            running[kept], depth = op, kept + 1
-        if not noting:
-            pairs = np.empty((3, count), np.int64)
-    return pairs[0], pairs[1], pairs[2]
+@in_place
+def _pair_up(rows: Ints, begin: Ints, finish: Ints, launch: Ints, running: Ints, pairs: Ints) -> int:
+    """Counts the pairs, and notes as many as there is room for."""
+    count = depth = 0
+    for op in rows:
+        kept = 0
+        for place in range(depth):
+            other = running[place]
+            left = finish[other] - begin[op]
+            if left > 0:
+                running[kept] = other
+                kept += 1
+                handover = launch[op] >= 0 and launch[op] == launch[other] and left <= _HANDOVER_NS
+                if finish[op] > begin[op] and not handover:
+                    if count < pairs.shape[1]:
+                        pairs[0, count], pairs[1, count] = other, op
+                        pairs[2, count] = min(left, finish[op] - begin[op])
+                    count += 1
+        running[kept], depth = op, kept + 1
+    return count
 
 
-@jit
-def _tally(first: Ints, second: Ints, ns: Ints, begin: Ints, sort: Ints) -> Ints:
+@in_place
+def _tally(first: Ints, second: Ints, ns: Ints, begin: Ints, sort: Ints, found: Ints) -> None:
     """By op: the union of its overlaps, its longest neighbour, its time with that sort, and with all."""
-    found = np.zeros((6, len(begin)), np.int64)
     union, neighbour, alike, total, longest, reach = 0, 1, 2, 3, 4, 5
     for summing in range(2):
         for pair in range(len(ns)):
@@ -91,7 +91,6 @@ def _tally(first: Ints, second: Ints, ns: Ints, begin: Ints, sort: Ints) -> Ints
                 found[total, op] += ns[pair]
                 if ns[pair] > found[longest, op]:
                     found[longest, op], found[neighbour, op] = ns[pair], other
-    return found[:4]
 
 
 def neighbour_kinds(ops: DeviceOps) -> Ints:
