@@ -18,9 +18,11 @@ from gpuscope.cli.common import (
     read,
 )
 from gpuscope.cli.deployment import with_deployment
+from gpuscope.cli.second_look import remembered
 
 
 @with_deployment
+@remembered
 def analyze(
     paths: Paths,
     as_json: AsJson = False,

@@ -19,12 +19,14 @@ from gpuscope.cli.common import (
     read,
 )
 from gpuscope.cli.ending import forbid_exit_from_c
+from gpuscope.cli.second_look import remembered
 from gpuscope.errors import InputError
 
 _FAIL_OVER = "Exit with 1 if a phase's step is slower by more than this, as in 5%; with 2 if it cannot tell."
 _EXIT_CODES = {"pass": 0, "fail": 1, "unknown": 2}
 
 
+@remembered
 def diff(
     before: Annotated[Path, typer.Argument(help="A trace, or a folder of ranks.", readable=False)],
     after: Annotated[Path, typer.Argument(help="The same workload after the change.", readable=False)],

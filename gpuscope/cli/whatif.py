@@ -18,6 +18,7 @@ from gpuscope.cli.common import (
     read,
 )
 from gpuscope.cli.deployment import with_deployment
+from gpuscope.cli.second_look import remembered
 from gpuscope.errors import InputError
 
 _SCALE = (
@@ -32,6 +33,7 @@ def _to(metavar: str, words: str) -> Any:
 
 
 @with_deployment
+@remembered
 def whatif(
     paths: Paths,
     cuda_graphs: Annotated[

@@ -8,9 +8,10 @@ from os import PathLike
 from pathlib import Path
 
 from gpuscope.errors import InputError
-from gpuscope.readers.cache import cached
+from gpuscope.readers.cache import answers, cached
 from gpuscope.readers.files.listing import group_stages, list_files
 from gpuscope.readers.files.names import unpacked
+from gpuscope.readers.files.source import NoTraceError
 from gpuscope.readers.files.unpacking import unpacking
 from gpuscope.readers.job.claims import Claim
 from gpuscope.readers.job.members import Account, JobFiles, settle
@@ -42,6 +43,8 @@ def read_group(files: Sequence[Path], *, cache: bool = True) -> Reading:
         try:
             found = read_file(file, cache=cache)
         except InputError as error:
+            if not isinstance(error, NoTraceError):
+                answers.incomplete.set()
             errors.append(error.with_traceback(None))
             continue
         own = [Claim.of(trace, (file,)) for trace in found]

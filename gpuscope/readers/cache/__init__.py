@@ -1,6 +1,6 @@
 """Keeps parsed traces in the user's cache folder, so that a second look skips parsing.
 
-An entry's name is `<key>-<checksum>.parquet`. The key covers the file and the code that read it,
+An entry's name is `<key>-<checksum><suffix>`. The key covers the file and the code that read it,
 so a stale entry is never found; the checksum covers the entry, so a damaged one is never decoded.
 Entries appear by rename and never change, which makes locks unnecessary.
 """
@@ -22,7 +22,7 @@ from gpuscope.trace import Trace
 
 MOST_BYTES = 2 << 30
 _SAMPLE_BYTES = 4 << 20
-_CLOCK_STEP_NS = 2 * 10**9  # the coarsest file times in use
+CLOCK_STEP_NS = 2 * 10**9  # the coarsest file times in use
 _ABANDONED_S = 3600
 
 
@@ -33,12 +33,16 @@ def folder() -> Path:
 def cached(path: Path, parse: Callable[[Path], list[Trace]]) -> list[Trace]:
     """Trouble with the cache never fails a read."""
     key = _key(path)
-    if key and (traces := _fetch(key)):
+    if key and (traces := _decoded(fetch(key, ".parquet"))):
         return traces
     traces = parse(path)
     if key and key == _key(path):  # else the profiler is still writing it
-        _store(key, traces)
+        store(key, ".parquet", lambda: _encoded(traces))
     return traces
+
+
+def identity(status: os.stat_result) -> tuple[int, ...]:
+    return status.st_dev, status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns
 
 
 def _key(path: Path) -> str | None:
@@ -48,16 +52,9 @@ def _key(path: Path) -> str | None:
             return None
         # A file rewritten within one step of the clock keeps its times. A small one is hashed
         # whole; a large one is hashed at both ends, and cached only once that step has passed.
-        if status.st_size > 2 * _SAMPLE_BYTES and abs(time.time_ns() - status.st_mtime_ns) < _CLOCK_STEP_NS:
+        if status.st_size > 2 * _SAMPLE_BYTES and abs(time.time_ns() - status.st_mtime_ns) < CLOCK_STEP_NS:
             return None
-        facts = (
-            str(path),
-            status.st_dev,
-            status.st_ino,
-            status.st_size,
-            status.st_mtime_ns,
-            status.st_ctime_ns,
-        )
+        facts = str(path), identity(status)
         digest = hashlib.sha256(code_version() + ascii(facts).encode())
         with path.open("rb") as file:
             digest.update(file.read(_SAMPLE_BYTES))
@@ -76,38 +73,48 @@ def code_version() -> bytes:
     return hashlib.sha256(b"\0".join(file.read_bytes() for file in files)).digest()
 
 
-def _name(key: str, data: bytes | memoryview) -> str:
-    return f"{key}-{zlib.crc32(data):08x}.parquet"
+def _name(key: str, suffix: str, data: bytes | memoryview) -> str:
+    return f"{key}-{zlib.crc32(data):08x}{suffix}"
 
 
-def _fetch(key: str) -> list[Trace] | None:
+def _decoded(data: bytes | None) -> list[Trace] | None:
+    if data is not None:
+        with suppress(ImportError, OSError, ValueError):  # another pyarrow may have written it
+            from gpuscope.readers.cache.parquet import decode
+
+            return decode(data)
+    return None
+
+
+def _encoded(traces: list[Trace]) -> memoryview:
+    from gpuscope.readers.cache.parquet import encode
+
+    return encode(traces)
+
+
+def fetch(key: str, suffix: str) -> bytes | None:
     with suppress(OSError, RuntimeError):  # the latter where there is no home folder
-        for entry in folder().glob(f"{key}-*.parquet"):
+        for entry in folder().glob(f"{key}-*{suffix}"):
             data = entry.read_bytes()
-            if entry.name != _name(key, data):
+            if entry.name != _name(key, suffix, data):
                 entry.unlink()
                 continue
             with suppress(OSError):
                 os.utime(entry)  # marks it as used
-            with suppress(ImportError, ValueError):  # another pyarrow may have written it
-                from gpuscope.readers.cache.parquet import decode
-
-                return decode(data)
+            return data
     return None
 
 
-def _store(key: str, traces: list[Trace]) -> None:
+def store(key: str, suffix: str, encode: Callable[[], bytes | memoryview]) -> None:
     with suppress(OSError, RuntimeError, ImportError, MemoryError):
-        from gpuscope.readers.cache.parquet import encode
-
         home = folder()
         home.mkdir(mode=0o700, parents=True, exist_ok=True)
         handle, spare = tempfile.mkstemp(".part", dir=home)
         try:
             with os.fdopen(handle, "wb") as file:
-                file.write(data := encode(traces))
+                file.write(data := encode())
             if len(data) <= MOST_BYTES:
-                Path(spare).replace(home / _name(key, data))
+                Path(spare).replace(home / _name(key, suffix, data))
         finally:
             Path(spare).unlink(missing_ok=True)
         _trim(home)
@@ -119,9 +126,9 @@ def _trim(home: Path) -> None:
     for entry in home.iterdir():
         with suppress(FileNotFoundError):  # another process is trimming too
             status = entry.stat()
-            if entry.suffix == ".parquet":
+            if entry.suffix != ".part":
                 entries.append((status.st_mtime_ns, status.st_size, entry))
-            elif entry.suffix == ".part" and time.time() - status.st_mtime > _ABANDONED_S:
+            elif time.time() - status.st_mtime > _ABANDONED_S:
                 entry.unlink()
     total = 0
     for _, size, entry in sorted(entries, reverse=True):
