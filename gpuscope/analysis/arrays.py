@@ -20,7 +20,8 @@ def at(column: NDArray[Any], rows: Ints, default: Any = MISSING) -> NDArray[Any]
     if not len(column):
         return np.full(len(rows), default, np.result_type(column, default))
     found = column.take(rows, mode="clip").astype(np.result_type(column, default), copy=False)
-    np.copyto(found, default, where=(rows < 0) | (rows >= len(column)))
+    if found.size and (rows.min() < 0 or rows.max() >= len(column)):
+        np.copyto(found, default, where=(rows < 0) | (rows >= len(column)))
     return found
 
 
@@ -29,6 +30,12 @@ def row_of(keys: Ints, wanted: Ints) -> Ints:
     order = np.argsort(keys, kind="stable")
     rows = at(order, np.searchsorted(keys[order], wanted))
     return np.where((at(keys, rows) == wanted) & (wanted != MISSING), rows, MISSING)
+
+
+def among(values: Ints, known: Ints) -> Mask:
+    """`np.isin` for ids. On scattered ones that is ten times as slow, as it first finds the distinct."""
+    known = np.sort(known).astype(np.int64, copy=False)
+    return at(known, np.searchsorted(known, values), NEVER) == values  # type: ignore[no-any-return]
 
 
 def latest(times: Ints, limit: Ints) -> Ints:
@@ -62,8 +69,15 @@ def codes(*keys: NDArray[Any]) -> Ints:
 
 def groups(*keys: NDArray[Any]) -> Iterator[Ints]:
     """The rows of each distinct combination of keys, in their order."""
-    if len(keys[0]):
-        code = codes(*keys)
+    if not (size := len(keys[0])):
+        return
+    # Ranks and threads come in long runs, and then only each run's first row needs looking up.
+    starts = np.flatnonzero(run_starts(*keys))
+    lengths, code = np.diff(starts, append=size), codes(*(key[starts] for key in keys))
+    if code[-1] == len(starts) - 1:
+        yield from np.split(np.arange(size), starts[1:])
+    else:
+        code = np.repeat(code, lengths)
         yield from np.split(_by_code(code), np.cumsum(np.bincount(code))[:-1])
 
 
@@ -82,7 +96,8 @@ def previous_in_group(*keys: NDArray[Any]) -> Ints:
 
 def run_starts(*keys: NDArray[Any]) -> Mask:
     """True where any key differs from the row before."""
-    starts: Mask = np.arange(len(keys[0])) == 0
+    starts = np.zeros(len(keys[0]), bool)
+    starts[:1] = True
     for key in keys:
         starts[1:] |= key[1:] != key[:-1]
     return starts

@@ -17,7 +17,8 @@ from gpuscope.analysis.roles import assign_roles, declared_roles
 from gpuscope.analysis.steps import find_steps
 from gpuscope.analysis.timeline import Process, Timeline
 from gpuscope.rules import Kernel, Rules
-from gpuscope.trace import MISSING, Table, Trace
+from gpuscope.threads import both
+from gpuscope.trace import MISSING, SpanKind, Table, Trace
 
 _TABLES = ("ops", "calls", "steps", "messages", "operators", "frames", "ranges", "spans")
 _TEXT = ("name", "operator", "shapes", "types", "frame", "kernel", "mark", "collective", "group", "members")
@@ -32,9 +33,13 @@ _ROWS = {
 def build_timeline(trace: Trace, rules: Rules) -> Timeline:
     rank = trace.rank or 0
     ops, calls = link(trace, rank)
-    calls, operators, frames, ranges = describe_host(trace, calls, rank)
+    ranges = lane_of(trace.spans.take(trace.spans.kind == SpanKind.ANNOTATION), rank)
     declared = declared_roles(trace.strings, ranges, calls)
-    ops, kernels = assign_roles(split_idle_time(ops, calls), calls, trace.strings, rules, declared)
+    (calls, operators, frames), (ops, kernels) = both(
+        lambda: describe_host(trace, calls, rank),
+        lambda: assign_roles(split_idle_time(ops, calls), calls, trace.strings, rules, declared),
+        len(ops),
+    )
     marks = find_marks(trace.strings, ranges)
     engine = find_engine(trace, marks)
     ops, calls, steps = find_steps(trace, ops, calls, marks, kernels, engine)

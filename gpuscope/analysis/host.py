@@ -21,8 +21,8 @@ _PLUMBING = re.compile(
 _SLICES = r"^aten::(slice|narrow|select|split\w*|chunk|unbind|expand\w*|unfold|diagonal)$"
 
 
-def describe_host(trace: Trace, calls: HostCalls, rank: int) -> tuple[HostCalls, Lane, Lane, Lane]:
-    """The calls with their op and frame, and the lanes of operators, frames and annotations."""
+def describe_host(trace: Trace, calls: HostCalls, rank: int) -> tuple[HostCalls, Lane, Lane]:
+    """The calls with their op and frame, and the lanes of operators and frames."""
     spans = trace.spans
     python = spans.kind == SpanKind.PYTHON
     python[python] = ~named(trace.strings, spans.name[python], _PLUMBING)
@@ -32,7 +32,6 @@ def describe_host(trace: Trace, calls: HostCalls, rank: int) -> tuple[HostCalls,
     mute[labels] = named(trace.strings, spans.name[labels], f"{ANY_MARK}|{ENCLOSING}")
     operators, operator = _flatten(spans, labels, mute, calls, rank)
     frames, frame = _flatten(spans, python, mute, calls, rank)
-    ranges = lane_of(spans.take(spans.kind == SpanKind.ANNOTATION), rank)
     launches = calls.start[calls.of_kind(CallKind.LAUNCH, CallKind.INLINE)]
     first, last = (np.searchsorted(launches, at(edge, operator)) for edge in (spans.start, spans.end))
     slices = spans.start[named(trace.strings, spans.name, _SLICES)]
@@ -46,7 +45,7 @@ def describe_host(trace: Trace, calls: HostCalls, rank: int) -> tuple[HostCalls,
         sole=(last - first == 1).astype(np.int8),
         after_slice=(np.searchsorted(slices, calls.start) > np.searchsorted(slices, before)).astype(np.int8),
     )
-    return calls, operators, frames, ranges
+    return calls, operators, frames
 
 
 def lane_of(spans: Spans, rank: int) -> Lane:

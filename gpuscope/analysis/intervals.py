@@ -34,13 +34,14 @@ class Intervals:
 
     def overlap(self, start: Ints, end: Ints) -> Ints:
         """How much of each given interval lies in this set."""
-        return self._before(end) - self._before(start)
+        if not len(self.start):
+            return np.zeros(len(start), np.int64)
+        # `interp` searches on from its last hit, and is exact for sets that span under 100 days.
+        origin, lengths = self.start[0], self.end - self.start
+        corners = (np.column_stack((self.start, self.end)).ravel() - origin).astype(float)
+        covered = np.repeat(np.append(0.0, np.cumsum(lengths)), 2)[1:-1]
+        before, by_end = (np.interp(times - origin, corners, covered) for times in (start, end))
+        return np.asarray(by_end - before, np.int64)
 
     def shared(self, other: Self) -> int:
         return int(self.overlap(other.start, other.end).sum())
-
-    def _before(self, times: Ints) -> Ints:
-        rows = np.searchsorted(self.start, times, "right") - 1
-        unreached = np.maximum(at(self.end, rows, times) - times, 0)
-        before: Ints = at(np.cumsum(self.end - self.start), rows, 0) - unreached
-        return before

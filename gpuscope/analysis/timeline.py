@@ -93,7 +93,7 @@ class DeviceOps(Ops):
         return rows
 
     def plays(self, *roles: Role) -> Mask:
-        return marked(np.array([ROLES.index(role) for role in roles]), len(ROLES))[self.role]
+        return marked(np.array([ROLES.index(role) for role in roles]), len(ROLES)).take(self.role)
 
     def has(self, trait: Trait) -> Mask:
         mask: Mask = self.traits & int(trait) != 0
@@ -126,7 +126,7 @@ class HostCalls(Calls):
         return self.end - self.start
 
     def of_kind(self, *kinds: CallKind) -> Mask:
-        return marked(np.array(kinds), len(CallKind))[self.kind]
+        return marked(np.array(kinds), len(CallKind)).take(self.kind)
 
 
 @dataclass(frozen=True, eq=False)

@@ -47,7 +47,7 @@ class Window:
 
     @cached_property
     def _awaiting(self) -> Ints:
-        return self.timeline.steps.awaiting(self.timeline.ops)
+        return self.timeline.steps.awaiting(self.timeline.ops).astype(np.intp)
 
     def stretches(self, begin: Ints, finish: Ints) -> Intervals:
         if self.whole:

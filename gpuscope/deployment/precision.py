@@ -1,7 +1,9 @@
 """Number formats, and which of them each part of a checkpoint is stored in."""
 
+from collections import defaultdict
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field, fields, replace
+from functools import cached_property
 
 from gpuscope.deployment.shape import Matrix, ModelShape, Role
 
@@ -77,6 +79,15 @@ class Checkpoint:
     @property
     def weight_bytes(self) -> float:
         return weight_bytes(self.shape, self.precisions)
+
+    @cached_property
+    def alike(self) -> tuple[tuple[int, ...], ...]:
+        """The layers, grouped by their sizes and precisions."""
+        found = defaultdict(list)
+        for index, layer in enumerate(self.shape.layers):
+            stored = tuple(self.precisions.of(index, each) for each in layer.matrices(self.shape.hidden))
+            found[layer, stored].append(index)
+        return tuple(map(tuple, found.values()))
 
     def in_precision(self, weights: Precision) -> Precisions:
         """As such a model is usually published. With experts in four bits, attention stays as it was."""

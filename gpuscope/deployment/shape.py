@@ -5,7 +5,7 @@ Norms, biases and convolutions are left out. They are under a thousandth of a se
 
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, lru_cache
 from typing import Literal
 
 Role = Literal["attention", "mlp", "shared", "router", "experts", "head", "embedding"]
@@ -250,6 +250,7 @@ class Experts:
     identities: int = 0  # further choices of the router, which compute nothing
     router_width: int = 0  # where the router is an MLP, the input size of its last matrix
 
+    @lru_cache(maxsize=256)  # noqa: B019  # a model repeats a few kinds of layer, and every costing asks
     def matrices(self, hidden: int) -> tuple[Matrix, ...]:
         routed = [
             replace(matrix, count=self.count, active=self.top_k)

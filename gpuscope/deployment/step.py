@@ -1,9 +1,7 @@
 """A step's work on one GPU of a worker, part by part, in the order of execution."""
 
-from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
-from functools import cached_property
 
 from gpuscope.deployment.batch import Batch
 from gpuscope.deployment.parallel import Parallel
@@ -24,20 +22,13 @@ class StepWork:
     parallel: Parallel = field(default_factory=Parallel)
     touched: TouchedBy = touched_evenly
 
-    @cached_property
+    @property
     def alike(self) -> tuple[tuple[int, ...], ...]:
-        """The layers, grouped by their sizes and precisions."""
-        shape, found = self.model.shape, defaultdict(list)
-        for index, layer in enumerate(shape.layers):
-            stored = tuple(self.model.precisions.of(index, each) for each in layer.matrices(shape.hidden))
-            found[layer, stored].append(index)
-        return tuple(map(tuple, found.values()))
+        return self.model.alike
 
     def routed(self, touched: TouchedBy, parallel: Parallel | None = None) -> "StepWork":
-        """The same with other routing. Grouping the layers takes longer than costing them, so it is kept."""
-        other = replace(self, touched=touched, parallel=parallel or self.parallel)
-        vars(other)["alike"] = self.alike
-        return other
+        """The same with other routing."""
+        return replace(self, touched=touched, parallel=parallel or self.parallel)
 
     def all(self, batch: Batch) -> Iterator[tuple[int, Work]]:
         """Each work of every pipeline stage, with how often it occurs."""

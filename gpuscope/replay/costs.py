@@ -34,9 +34,7 @@ class Costs:
         graph = job.graph
         self._lags: Floats = graph.edges.lag.astype(np.float64)
         if profiler:
-            rows = np.flatnonzero(graph.edges.profiler > 0)
-            lag = self._lags[rows]
-            cost = np.minimum(graph.edges.profiler[rows], lag)
+            rows, lag, cost = graph.profiled
             self._lags[rows] = np.maximum(lag - profiler * cost, (lag - cost) / 2)
         as_work = {
             Link.SILENCE: assumptions.SILENCE_AS_WORK,
@@ -89,19 +87,20 @@ class Costs:
             self.call[calls] = 0
 
     def lags(self) -> Ints:
-        graph, lags = self.job.graph, self._lags.copy()
-        edges = graph.edges
+        graph, edges = self.job.graph, self.job.graph.edges
+        lags = np.rint(self._lags, out=np.empty(len(edges), np.int64), casting="unsafe")
         # Edges that run along an op stretch with it.
         along = graph.edges_of(Link.TRANSFER, Link.DRAIN)
         was, now = edges.lag[edges.op[along]], self.run[edges.op[along]]
-        lags[along] = np.where(was > 0, lags[along] * now / np.maximum(was, 1), lags[along])
-        wakes = graph.edges_of(Link.WAKE, Link.RELEASE)
-        lags[wakes[~at(self.waits, edges.call[wakes], True)]] = _OFF
+        own = self._lags[along]
+        lags[along] = np.rint(np.where(was > 0, own * now / np.maximum(was, 1), own))
         # What follows a wait is host time, and changes as that does.
         for link, costs in ((Link.SPIN, self.host), (Link.WAKE, self.call)):
             rows = graph.edges_of(link)
-            lags[rows] = np.where(lags[rows] < 0, _OFF, costs[edges.call[rows]])
-        return np.rint(lags, out=lags).astype(np.int64)
+            lags[rows] = np.where(self._lags[rows] < 0, _OFF, np.rint(costs[edges.call[rows]]))
+        wakes = graph.edges_of(Link.WAKE, Link.RELEASE)
+        lags[wakes[~at(self.waits, edges.call[wakes], True)]] = _OFF
+        return lags
 
 
 @dataclass(frozen=True, eq=False)

@@ -13,6 +13,7 @@ from gpuscope.replay.host_edges import host_edges
 from gpuscope.replay.profiler import find_overhead, in_calls, in_gaps, in_ops
 from gpuscope.replay.silences import Silences, find_silences
 from gpuscope.side_format import MachineCosts
+from gpuscope.threads import both
 from gpuscope.trace import Ints, Trace
 
 
@@ -30,14 +31,20 @@ class Dependencies:
 def find_dependencies(trace: Trace, timeline: Timeline, measured: MachineCosts | None) -> Dependencies:
     ops, measured = timeline.ops, None if timeline.on_cpu else measured
     typical = typical_delays(timeline, measured)
-    (call, host, *waits), times = host_edges(trace, timeline)
-    (run, stream, launch, *crossings), extra = device_edges(trace, timeline, times.start, times.cost, typical)
+    ((call, host, *waits), times), overhead = both(
+        lambda: host_edges(trace, timeline), lambda: find_overhead(trace, timeline, measured), len(ops)
+    )
+    gaps = Intervals(times.start - host.lag, times.start)
+    ((run, stream, launch, *crossings), extra), silences = both(
+        lambda: device_edges(trace, timeline, times.start, times.cost, typical),
+        lambda: find_silences(trace, timeline, overhead, gaps),
+        len(ops),
+    )
     others = Edges.concat([*crossings, *waits])
     if timeline.on_cpu:  # handing work to another thread is the host's own time
         for edges in (stream, launch, call, others):
             edges.cause[edges.cause == Cause.LAUNCH.code] = Cause.HOST.code
 
-    overhead, gaps = find_overhead(trace, timeline, measured), Intervals(times.start - host.lag, times.start)
     host.profiler[:] = overhead.between(timeline.calls.thread, gaps.start, gaps.end)
     call.profiler[:] = in_calls(overhead, timeline, times.cost, measured)
     # A launch edge runs through its call.
@@ -51,5 +58,5 @@ def find_dependencies(trace: Trace, timeline: Timeline, measured: MachineCosts |
         (run, stream, launch, call, host),
         others,
         typical,
-        find_silences(trace, timeline, overhead, gaps),
+        silences,
     )

@@ -86,6 +86,10 @@ class Nodes:
         return np.where(call < 0, call, call + 2 * self.ops + self.calls)
 
     @property
+    def regular_edges(self) -> int:
+        return 3 * self.ops + 2 * self.calls
+
+    @property
     def extra(self) -> int:
         return 2 * (self.ops + self.calls)
 

@@ -16,6 +16,7 @@ from gpuscope.trace import Floats, Ints
 class Floor:
     window: Window
     ops: Ints  # the lead's kernels on its main stream or in graphs, which may hop streams
+    step: Ints  # of each
     alone: Floats  # the share of each that no earlier one ran beside
 
     @classmethod
@@ -29,13 +30,10 @@ class Floor:
         rows = rows[np.argsort(ops.begin[rows], kind="stable")]
         begin, finish = ops.begin[rows], ops.finish[rows]
         reached = at(np.maximum.accumulate(finish), np.arange(len(rows)) - 1, NEVER)
-        return cls(
-            window, rows, (finish - np.maximum(begin, reached)).clip(0) / np.maximum(finish - begin, 1)
-        )
+        alone = (finish - np.maximum(begin, reached)).clip(0) / np.maximum(finish - begin, 1)
+        return cls(window, rows, ops.step[rows].astype(np.intp), alone)
 
     def step_ns(self, run: Ints) -> Ints:
         """For each of the lead's steps, given each op's running time."""
-        timeline = self.window.timeline
-        return sum_by(timeline.ops.step[self.ops], run[self.ops] * self.alone, len(timeline.steps))[
-            self.window.steps
-        ]
+        window = self.window
+        return sum_by(self.step, run.take(self.ops) * self.alone, len(window.timeline.steps))[window.steps]

@@ -68,8 +68,21 @@ class Graph:
 
     def edges_of(self, *links: Link) -> Ints:
         """Rows of the edges of irregular kinds."""
-        first = 3 * self.nodes.ops + 2 * self.nodes.calls
-        return first + np.flatnonzero(np.isin(self.edges.link[first:], links))
+        if links not in self._by_links:
+            first = self.nodes.regular_edges
+            self._by_links[links] = first + np.flatnonzero(np.isin(self.edges.link[first:], links))
+        return self._by_links[links]
+
+    @cached_property
+    def profiled(self) -> tuple[Ints, Ints, Ints]:
+        """The edges that hold some of the profiler's cost, with their lags and that cost."""
+        rows = np.flatnonzero(self.edges.profiler > 0)
+        lag = self.edges.lag[rows]
+        return rows, lag, np.minimum(self.edges.profiler[rows], lag)
+
+    @cached_property
+    def _by_links(self) -> dict[tuple[Link, ...], Ints]:
+        return {}
 
     @cached_property
     def _ends(self) -> tuple[Ints, Ints]:

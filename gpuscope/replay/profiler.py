@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from gpuscope.analysis.arrays import NEVER, at, groups, median, named, previous_in_group, sum_by
+from gpuscope.analysis.arrays import NEVER, among, at, groups, median, named, previous_in_group, sum_by
 from gpuscope.analysis.idle import MOST_GAP_NS
 from gpuscope.analysis.intervals import Intervals
 from gpuscope.analysis.launches import PROFILER_WORK
@@ -76,7 +76,7 @@ def find_overhead(trace: Trace, timeline: Timeline, measured: MachineCosts | Non
     prices = _prices(trace, views, measured)
     events: dict[int, list[Events]] = {int(thread): [] for thread in np.unique(timeline.calls.thread)}
     # A thread that polls is waiting, so its polls are no sign of work.
-    queries = ~np.isin(calls.correlation, timeline.calls.correlation)
+    queries = ~among(calls.correlation, timeline.calls.correlation)
     queries &= ~named(trace.strings, calls.name, "(Event|Stream)Query")
     for thread, found in events.items():
         # Where each op records its stack, it costs more on a thread with a deep one.

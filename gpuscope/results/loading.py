@@ -16,7 +16,7 @@ from gpuscope.readers.inputs.metrics_file import metrics_alone
 from gpuscope.readers.inputs.options import Options, read_options
 from gpuscope.readers.inputs.run_folder import read_beside
 from gpuscope.rules import Rules, load_rules
-from gpuscope.threads import cores
+from gpuscope.threads import thread_map
 
 if TYPE_CHECKING:
     from gpuscope.deployment.deployment import Deployment
@@ -100,17 +100,17 @@ def _read(
 
         job_files, beside, ranks = build_on_cluster(scheduler, sources, ruleset, cache, progress)
     else:
-        with ThreadPoolExecutor(min(cores(), 8)) as pool:
+        with ThreadPoolExecutor(1) as pool:
             imported = pool.submit(preload)
             job_files, traces = readers.read_job(sources, cache, progress)
             imported.result()
-            from gpuscope.analysis.cpu import could_be_cpu_run
-            from gpuscope.replay.job import build_rank
+        from gpuscope.analysis.cpu import could_be_cpu_run
+        from gpuscope.replay.job import build_rank
 
-            beside, on_cpu = read_beside(job_files), all(map(could_be_cpu_run, traces))
-            measured = beside.side.machine_costs
-            ranks = list(pool.map(lambda trace: build_rank(trace, ruleset, on_cpu, measured), traces))
-            del traces
+        beside, on_cpu = read_beside(job_files), all(map(could_be_cpu_run, traces))
+        measured = beside.side.machine_costs
+        ranks = thread_map(lambda trace: build_rank(trace, ruleset, on_cpu, measured), traces, most=8)
+        del traces
 
     from gpuscope.replay.job import build_job
     from gpuscope.results.recording import Recording

@@ -4,7 +4,7 @@ import math
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cache, cached_property
 
 import numpy as np
 
@@ -142,13 +142,12 @@ class _Phase:
 
     def parts(self, naming: Naming, touched: Touched | None) -> Iterator[Part]:
         timeline = self.window.timeline
+        works_of = cache(lambda count, batch: naming.works(self._step(count), batch))
+        counts = (touched.low, touched.likely, touched.high) if touched else (None,) * 3
         low, likely, high = (
-            self._works(naming, count)
-            for count in ((touched.low, touched.likely, touched.high) if touched else (None,) * 3)
+            [(ranks, works_of(count, batch)) for batch, ranks in self.batches.items()] for count in counts
         )
-        typical = (
-            naming.works(self._step(touched.likely if touched else None), self.batch) if self.batch else {}
-        )
+        typical = works_of(counts[1], self.batch) if self.batch else {}
         main = ~timeline.ops.has(Trait.AUXILIARY)
         for key, rows in naming.ops.items():
             own = self.run_ns[rows]
@@ -165,9 +164,6 @@ class _Phase:
     def _step(self, touched: float | None) -> StepWork:
         assert self.step
         return self.step if touched is None else touching(self.step, touched)
-
-    def _works(self, naming: Naming, touched: float | None) -> list[tuple[int, Works]]:
-        return [(ranks, naming.works(self._step(touched), batch)) for batch, ranks in self.batches.items()]
 
     def _share_done(self, key: Key, works: Works, kernels: float) -> float:
         if key[0] in _PRODUCTS:

@@ -94,11 +94,11 @@ class Rescaling:
         return Load([(times * share, work) for times, work in works], setting.gpu)
 
     def _works(self, setting: Setting, skew: float | None = None, paced: bool = True) -> Works:
-        setting = replace(setting, skew=skew or self.skews.likely)
+        skew = skew or self.skews.likely
         # By identity, as an unknown context is not equal to itself and a model is slow to hash.
-        key = id(setting.model), setting.parallel, setting.batch, setting.fullest, setting.skew, paced
+        key = id(setting.model), setting.parallel, setting.batch, setting.padded, setting.prompts, skew, paced
         if key not in self._known:
-            self._known[key] = setting.works(self.efficiency.namings[self.phase], paced)
+            self._known[key] = replace(setting, skew=skew).works(self.efficiency.namings[self.phase], paced)
         return self._known[key]
 
     @cached_property
