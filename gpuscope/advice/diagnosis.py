@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from functools import cached_property
 
 import numpy as np
+import pandas as pd
 
 from gpuscope.analysis.arrays import at, groups, sum_by
 from gpuscope.analysis.collectives import Collectives
@@ -224,10 +225,9 @@ class Diagnosis:
 
     def kernels(self, ops: Ints, most: int = 2) -> str:
         """The names of those that weigh most on the critical path."""
-        found = Counter[str]()
-        for group in groups(self.timeline.ops.name[ops]):
-            found[self.timeline.kernel(ops[group[0]]).short] += self.running_ns[ops[group]].sum()
-        return ", ".join(name for name, _ in found.most_common(most)) + ", ..." * (len(found) > most)
+        kernel, names = pd.factorize(self.timeline.ops.name[ops])
+        heaviest = np.argsort(-sum_by(kernel, self.running_ns[ops], len(names)), kind="stable")[:most]
+        return ", ".join(self.timeline.short_names[names[heaviest]]) + ", ..." * (len(names) > most)
 
     @cached_property
     def _length(self) -> int:

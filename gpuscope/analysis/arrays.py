@@ -81,6 +81,11 @@ def groups(*keys: NDArray[Any]) -> Iterator[Ints]:
         yield from np.split(_by_code(code), np.cumsum(np.bincount(code))[:-1])
 
 
+def by_key(key: Ints) -> dict[int, Ints]:
+    """The rows of each value. A mask for each rank would cost the square of their number."""
+    return {int(key[rows[0]]): rows for rows in groups(key)}
+
+
 def _by_code(code: Ints) -> Ints:
     # NumPy sorts 16-bit keys by radix, several times as fast.
     return np.argsort(code.astype(np.min_scalar_type(code.max(initial=0))), kind="stable")

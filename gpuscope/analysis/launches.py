@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 import pandas as pd
 
-from gpuscope.analysis.arrays import at, median, named, sum_by
+from gpuscope.analysis.arrays import at, by_key, median, named, sum_by
 from gpuscope.analysis.frames import texts
 from gpuscope.analysis.intervals import Intervals
 from gpuscope.analysis.timeline import ROLES, CallKind, Timeline
@@ -45,8 +45,9 @@ def launch_overhead(timeline: Timeline, in_window: Mask, opens: Mask) -> Launche
     launch, inside = ops.launch[rows], ~opens[rows]
     own = timeline.operators.take(named(timeline.strings, timeline.operators.name, PROFILER_WORK))
     profiler = np.zeros(len(calls), np.int64)
-    for rank in np.unique(own.rank):
-        mine, spans = calls.rank == rank, own.take(own.rank == rank)
+    calls_of = by_key(calls.rank) if len(own) else {}
+    for rank, work in by_key(own.rank).items():
+        mine, spans = calls_of.get(rank, work[:0]), own.take(work)
         profiler[mine] = Intervals.union(spans.start, spans.end).overlap(calls.start[mine], calls.end[mine])
     # A blocking copy's call is a wait, not a launch.
     launching = calls.of_kind(CallKind.LAUNCH, CallKind.GRAPH_LAUNCH)

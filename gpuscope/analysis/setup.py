@@ -6,7 +6,8 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from gpuscope.analysis.arrays import at, marked, sum_by
+from gpuscope.analysis.arrays import at, by_key, marked, sum_by
+from gpuscope.analysis.searching import search_all
 from gpuscope.analysis.timeline import ROLES, CallKind, Phase, Timeline
 from gpuscope.deployment.deployment import Deployment
 from gpuscope.deployment.shape import LatentAttention
@@ -81,11 +82,19 @@ def kernel_facts(timeline: Timeline, rules: Rules, rows: Ints) -> Facts:
     kinds, kind = np.unique(
         ops.name[rows].astype(np.int64) * len(ROLES) + ops.role[rows], return_inverse=True
     )
+    names = np.array([timeline.strings[name].lower() for name in (kinds // len(ROLES)).tolist()], object)
+    of_role = {ROLES[role]: mine for role, mine in by_key(kinds % len(ROLES)).items()}
+    shown: dict[tuple[int, str], Value] = {}
+    for sign in signs:
+        mine = np.arange(len(kinds)) if sign.role is None else of_role.get(sign.role)
+        if mine is not None:
+            for place, match in search_all(sign.pattern, names[mine].tolist()):
+                if (key := (int(mine[place]), sign.fact)) not in shown:
+                    shown[key] = _value(sign, match)
+    times = sum_by(kind, ops.duration[rows], len(kinds)).tolist()
     ns: dict[str, Counter[Value]] = defaultdict(Counter)
-    for code, time in zip(kinds, sum_by(kind, ops.duration[rows], len(kinds)), strict=True):
-        name, role = timeline.strings[code // len(ROLES)], ROLES[code % len(ROLES)]
-        for fact, value in _in_text([s for s in signs if s.role in (None, role)], [name]).items():
-            ns[fact][value] += int(time)
+    for place, fact in sorted(shown):
+        ns[fact][shown[place, fact]] += times[place]
     return {fact: values.most_common(1)[0][0] for fact, values in ns.items()}
 
 
@@ -94,8 +103,12 @@ def _in_text(signs: Sequence[Sign], lines: Sequence[str]) -> dict[str, Value]:
     found: dict[str, Value] = {}
     for sign in signs:
         if sign.fact not in found and (match := sign.pattern.search(text)):
-            found[sign.fact] = match.expand(sign.value) if isinstance(sign.value, str) else sign.value
+            found[sign.fact] = _value(sign, match)
     return found
+
+
+def _value(sign: Sign, match: re.Match[str]) -> Value:
+    return match.expand(sign.value) if isinstance(sign.value, str) and "\\" in sign.value else sign.value
 
 
 def _in_structure(timeline: Timeline, rows: Ints) -> Facts:

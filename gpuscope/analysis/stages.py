@@ -4,7 +4,7 @@ import re
 
 import numpy as np
 
-from gpuscope.analysis.arrays import at, groups, marked, max_by, min_by, named, sum_by
+from gpuscope.analysis.arrays import at, by_key, marked, max_by, min_by, named, sum_by
 from gpuscope.analysis.host import innermost, time_in
 from gpuscope.analysis.intervals import Intervals
 from gpuscope.analysis.marks import ANY_MARK, PHASELESS_MARK
@@ -30,11 +30,14 @@ def stage_lane(timeline: Timeline) -> Lane:
     stage = _stage_of_names(timeline, engines)[timeline.spans.name]
     runs = timeline.ops.plays(Role.ATTENTION, Role.DENSE_GEMM, Role.EXPERT_GEMM, Role.GRAPH)
     model = np.flatnonzero(marked(timeline.ops.launch[runs], len(calls)) & (calls.step != MISSING))
-    for rows in groups(calls.rank[model]):
+    spans_of, calls_of = by_key(timeline.spans.rank), by_key(calls.rank)
+    for rank, rows in by_key(calls.rank[model]).items():
         own = model[rows]
         threads, counts = np.unique(calls.thread[own], return_counts=True)
         thread = int(threads[np.argmax(counts)])
-        lanes.append(_thread_lane(timeline, stage, own[calls.thread[own] == thread], thread))
+        mine = spans_of.get(rank, rows[:0])
+        mine = mine[timeline.spans.thread[mine] == thread]
+        lanes.append(_thread_lane(timeline, stage, own[calls.thread[own] == thread], mine, calls_of[rank]))
     return Lane.concat(lanes)
 
 
@@ -57,12 +60,14 @@ def _stage_of_names(timeline: Timeline, engines: set[str]) -> Ints:
     return found
 
 
-def _thread_lane(timeline: Timeline, stage: Ints, model: Ints, thread: int) -> Lane:
-    """`model` are the thread's calls that launch the model's products and attention."""
+def _thread_lane(timeline: Timeline, stage: Ints, model: Ints, mine: Ints, called: Ints) -> Lane:
+    """`model` are the thread's calls that launch the model's products and attention.
+
+    `mine` are the thread's spans, and `called` its rank's calls.
+    """
     spans, calls, steps = timeline.spans, timeline.calls, timeline.steps
-    rank = calls.rank[model[0]]
-    mine, called = (spans.rank == rank) & (spans.thread == thread), calls.rank == rank
-    rows = np.flatnonzero(mine & (stage != MISSING))
+    rank, thread = calls.rank[model[0]], calls.thread[model[0]]
+    rows = mine[stage[mine] != MISSING]
     start, end, name = spans.start[rows], spans.end[rows], stage[rows]
 
     # A pass that nothing marks, as a dummy batch, runs from its first such launch to its last.

@@ -128,7 +128,8 @@ class Predictor:
 
     @cached_property
     def baseline(self) -> Timing:
-        return self.time(self.unedited)
+        # A schedule is large, and of another host only the timing is wanted.
+        return self.time(self.unedited if self.profiler == 1 else self.replay(()))
 
     @cached_property
     def slower_host(self) -> "Predictor":

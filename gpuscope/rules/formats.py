@@ -26,15 +26,15 @@ def is_softmax_attention(name: str) -> bool:
     return bool(re.search(_rules()["softmax_attention"], name.lower()))
 
 
+@functools.lru_cache(1 << 14)
 def _first(kind: str, name: str) -> dict[str, str]:
-    return next(
-        (
-            rule
-            for rule in _rules()[kind]
-            if re.search(rule["match"], name.lower(), re.VERBOSE if "\n" in rule["match"] else 0)
-        ),
-        {},
-    )
+    name = name.lower()
+    return next((rule for pattern, rule in _compiled(kind) if pattern.search(name)), {})
+
+
+@functools.cache
+def _compiled(kind: str) -> list[tuple[re.Pattern[str], dict[str, str]]]:
+    return [(re.compile(r["match"], re.VERBOSE if "\n" in r["match"] else 0), r) for r in _rules()[kind]]
 
 
 @functools.cache

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, fields
+from functools import cache
 from typing import Annotated, Any, Self
 
 import numpy as np
@@ -20,22 +21,22 @@ class Table:
     """Each field is a column, annotated with its exact dtype."""
 
     def __len__(self) -> int:
-        return len(getattr(self, fields(self)[0].name))
+        return len(getattr(self, next(iter(_schema(type(self))))))
 
     def columns(self) -> dict[str, NDArray[Any]]:
-        return {field.name: getattr(self, field.name) for field in fields(self)}
+        return {name: getattr(self, name) for name in _schema(type(self))}
 
     def take(self, rows: Ints | Mask | slice) -> Self:
         return type(self)(**{name: column[rows] for name, column in self.columns().items()})
 
     @classmethod
     def schema(cls) -> dict[str, np.dtype[Any]]:
-        return {field.name: np.dtype(field.type.__metadata__[0]) for field in fields(cls)}  # type: ignore[union-attr]
+        return dict(_schema(cls))
 
     @classmethod
     def of(cls, rows: int = 0, **given: ArrayLike) -> Self:
         """Build from arrays or scalars. Columns that are not given are MISSING."""
-        dtypes = cls.schema()
+        dtypes = _schema(cls)
         if unknown := given.keys() - dtypes.keys():
             raise TypeError(f"{cls.__name__} has no column {sorted(unknown)}")
         columns = {name: np.asarray(given.get(name, MISSING), dtype) for name, dtype in dtypes.items()}
@@ -46,6 +47,11 @@ class Table:
         if len(parts) < 2:
             return parts[0] if parts else cls.of()
         return cls(**{name: np.concatenate([getattr(p, name) for p in parts]) for name in cls.schema()})
+
+
+@cache
+def _schema(table: Any) -> dict[str, np.dtype[Any]]:
+    return {field.name: np.dtype(field.type.__metadata__[0]) for field in fields(table)}  # type: ignore[union-attr]
 
 
 Int8 = Annotated[Ints, np.int8]

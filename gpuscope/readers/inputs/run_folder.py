@@ -35,12 +35,17 @@ class Beside:
 
 def read_beside(job: JobFiles) -> Beside:
     given, listed = {path.resolve() for path in job.listing.paths}, cache(_files)
+    # Each rank of a folder would search the same files again.
+    home_of = cache(
+        lambda folder: _home(folder, [listed(each) for each in (folder, *folder.parents[:DEEPEST])], given)
+    )
     homes: dict[Path, list[Member]] = {}
     for member in job.members:
         file = member.claim.files[0]
         # A link may lead to a run's trace, or be a run's trace that is stored elsewhere.
         for place in (file.resolve(), file.parent.resolve() / file.name):
-            if home := _home(place, [listed(each) for each in place.parents[: DEEPEST + 1]], given):
+            home = home_of(place.parent)
+            if home and not (home == place.parent and _is_stranger(place, listed(home))):
                 homes.setdefault(home, []).append(member)
                 break
     runs = read_runs(list(homes))
@@ -66,16 +71,16 @@ def _files(folder: Path) -> list[Path]:
     return []
 
 
-def _home(trace: Path, above: Sequence[list[Path]], given: set[Path]) -> Path | None:
-    """`above` has the files of each folder above the trace, nearest first."""
-    for folder, files in zip(trace.parents, above, strict=False):
-        own = folder == trace.parent
+def _home(start: Path, above: Sequence[list[Path]], given: set[Path]) -> Path | None:
+    """`above` has the files of the trace's folder, `start`, and of each above it, nearest first."""
+    for folder, files in zip((start, *start.parents), above, strict=False):
+        own = folder == start
         # A folder with traces of its own speaks only for those.
         if not own and any(named_like_trace(file) and file.is_file() for file in files):
             return None
         has_notes = folder / "run.json" in files and (own or folder in given or read_runs([folder]).notes)
         if has_notes or any(TABLE_NAME.fullmatch(file.name) for file in files):
-            return None if own and _is_stranger(trace, files) else folder
+            return folder
     return None
 
 

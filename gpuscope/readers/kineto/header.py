@@ -96,7 +96,7 @@ def _setting(value: object) -> str | None:
 
 
 def _count(value: object, least: int = 1, bits: int = 31) -> int | None:
-    number = integer(value)
+    number = value if type(value) is int else integer(value)
     return number if number is not None and least <= number < 1 << bits else None
 
 

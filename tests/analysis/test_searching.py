@@ -1,0 +1,34 @@
+import re
+
+import pytest
+
+from gpuscope.analysis.searching import search_all
+from gpuscope.rules import load_rules
+
+NAMES = [
+    "fmhasm100fkernel_qkvbfloat16obfloat16hqk576hv512pagedkv",
+    "void flashinfer::mla::batchmlapagedattentionkernel<1>(params)",
+    "gemla_kernel",
+    "void vllm::scaled_fp8_quant_kernel<half>(half*)",
+    "scaled_fp8_quant_kernel_dynamic",
+    "nccldevkernel_allreduce_sum_bf16_ring_ll",
+    "rope_é_cache",
+    "_fwd_grouped_kernel_stage1",
+    "not_fwd_kernel",
+]
+
+
+def test_every_built_in_sign_finds_among_many_names_what_it_finds_in_each():
+    names = [f"{name}_{number}" for number in range(60) for name in NAMES]
+    for sign in load_rules().signs:
+        if sign.source == "kernel":
+            expected = [place for place, name in enumerate(names) if sign.pattern.search(name)]
+            assert [place for place, _ in search_all(sign.pattern, names)] == expected
+
+
+@pytest.mark.parametrize(
+    ("pattern", "places"),
+    [("(?<![a-z])mla", [1]), (r"quant_kernel(?!\w*dynamic)", [3]), (r"rope\w*_cache", [6])],
+)
+def test_lookaround_and_other_alphabets_still_count_among_many_names(pattern, places):
+    assert [place for place, _ in search_all(re.compile(pattern), NAMES + ["copy"] * 600)] == places
