@@ -116,7 +116,7 @@ def test_native_handlers_and_the_status_survive_a_python_with_only_torch_and_a_d
         signal.raise_signal(signal.SIGHUP)
         sys.exit(3)
     """
-    process = start([*RECORD, "--steps", "2", "--", *PROGRAM], program)
+    process = start([*RECORD, "--steps", "2", "--", *PROGRAM], program, whole_torch=True)
     process.stderr.close()
     assert (process.stdout.read().count("most recent call first") >= 2, process.wait()) == (True, 3)
     assert len(gpuscope.load(tmp_path / "run").steps) == 2

@@ -18,7 +18,7 @@ from gpuscope.collectors.recording.folder import Share
 
 def record(start, program, *options, python=sys.executable, status=0, environment=None):
     command = [sys.executable, "-m", "gpuscope", "record", "-o", "run", *options, "--", python, "program.py"]
-    process = start(command, program, environment)
+    process = start(command, program, environment, whole_torch=python != sys.executable)
     _, errors = process.communicate(timeout=240)
     assert process.returncode == status, errors
     assert "Traceback" not in errors
