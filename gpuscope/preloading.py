@@ -3,7 +3,11 @@
 One thread does them all: two that import one package's modules in different orders can deadlock.
 """
 
+from collections.abc import Callable
 from importlib import import_module
+from typing import TypeVar
+
+T = TypeVar("T")
 
 # numba comes first, as the scan cannot start without it.
 _expected = dict.fromkeys(["gpuscope.jit", "gpuscope.results.recording"])
@@ -14,6 +18,7 @@ def expect(*modules: str) -> None:
     _expected.update(dict.fromkeys(modules))
 
 
-def preload() -> None:
+def preload(then: Callable[[], T]) -> T:
     for module in list(_expected):
         import_module(module)
+    return then()

@@ -1,11 +1,12 @@
 """From paths to a recording."""
 
+import functools
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from os import PathLike
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from gpuscope import readers
 from gpuscope.errors import InputError, refuse_empty, refuse_stdin_twice
@@ -13,14 +14,12 @@ from gpuscope.preloading import preload
 from gpuscope.readers.files.listing import list_files
 from gpuscope.readers.files.unpacking import label, unpacking
 from gpuscope.readers.inputs.metrics_file import metrics_alone
-from gpuscope.readers.inputs.options import Options, read_options
-from gpuscope.readers.inputs.run_folder import read_beside
-from gpuscope.rules import Rules, load_rules
 from gpuscope.threads import thread_map
 
 if TYPE_CHECKING:
     from gpuscope.deployment.deployment import Deployment
     from gpuscope.results.recording import Recording
+    from gpuscope.rules import Rules
 
 Paths = str | PathLike[str] | Sequence[str | PathLike[str]]
 
@@ -53,21 +52,23 @@ def load(
     sources, rules = _listed(paths), _listed(rules)
     refuse_empty(paths=sources, rules=rules, eager=[eager])
     refuse_stdin_twice(sources, eager)
-    ruleset = load_rules(rules)
     if not sources:
         raise InputError("gpuscope.load", "no path was given", "Pass a trace file or a folder of ranks.")
-    given = read_options(Options(config, gpu, engine, parallel, precision, kv_precision, context), ruleset)
+    options = (config, gpu, engine, parallel, precision, kv_precision, context)
+    settings = functools.cache(lambda: _settings(rules, options))
+    if rules or any(each is not None for each in options):
+        settings()  # a mistake shows before the reading; with none possible, they are loaded during it
     with unpacking() as copies:
         own, paired = copies.of(sources), None if eager is None else copies.of_one(eager)
         if not copies.containers:
-            return _read(sources, eager, config, given, rules, ruleset, cache, scheduler, progress)
+            return _read(sources, eager, config, rules, settings, cache, scheduler, progress)
         if scheduler and copies.holds(*own):
             cause = "a cluster's workers cannot see its temporary copy"
             raise InputError(
                 label(copies.containers[0]), cause, "Unpack it where they can, or omit --scheduler."
             )
         # No later look could find a temporary copy's entry in the cache.
-        read = _read(own, paired, config, given, rules, ruleset, False, scheduler, progress)
+        read = _read(own, paired, config, rules, settings, False, scheduler, progress)
         from gpuscope.results.recording import files_of, job_of
 
         job = replace(job_of(read), job_findings=copies.findings(job_of(read).job_findings))
@@ -76,13 +77,20 @@ def load(
         return replace(read, source=", ".join(map(label, sources)), _job=job, _inputs=kept)
 
 
+def _settings(rules: Sequence[str | PathLike[str]], options: tuple[Any, ...]) -> tuple["Rules", "Deployment"]:
+    from gpuscope.readers.inputs.options import Options, read_options
+    from gpuscope.rules import load_rules
+
+    ruleset = load_rules(rules)
+    return ruleset, read_options(Options(*options), ruleset)
+
+
 def _read(
     sources: Sequence[str | PathLike[str]],
     eager: str | PathLike[str] | None,
     config: str | PathLike[str] | None,
-    given: "Deployment",
     rules: Sequence[str | PathLike[str]],
-    ruleset: Rules,
+    settings: Callable[[], tuple["Rules", "Deployment"]],
     cache: bool,
     scheduler: str | None,
     progress: Callable[[int, int], None] | None,
@@ -90,6 +98,7 @@ def _read(
     if len(sources) == 1 and (metrics := metrics_alone(Path(sources[0]))):
         from gpuscope.results.metrics_only import without_traces
 
+        ruleset, given = settings()
         return without_traces(Path(sources[0]), metrics, given, ruleset)
     eager_files = []
     if eager is not None:
@@ -98,13 +107,15 @@ def _read(
     if scheduler:
         from gpuscope.replay.cluster import build_on_cluster
 
+        ruleset, given = settings()
         job_files, beside, ranks = build_on_cluster(scheduler, sources, ruleset, cache, progress)
     else:
         with ThreadPoolExecutor(1) as pool:
-            imported = pool.submit(preload)
+            prepared = pool.submit(preload, then=settings)
             job_files, traces = readers.read_job(sources, cache, progress)
-            imported.result()
+            ruleset, given = prepared.result()
         from gpuscope.analysis.cpu import could_be_cpu_run
+        from gpuscope.readers.inputs.run_folder import read_beside
         from gpuscope.replay.job import build_rank
 
         beside, on_cpu = read_beside(job_files), all(map(could_be_cpu_run, traces))
