@@ -33,4 +33,4 @@ def usual_times(window: Window) -> tuple[Floats, Mask]:
 
 def _middle(values: Floats | Ints) -> float:
     """The lower median, so that one slow step of two does not move it."""
-    return float(np.quantile(values, 0.5, method="lower"))
+    return float(np.sort(values)[(len(values) - 1) // 2])

@@ -109,7 +109,14 @@ class Window:
 
     def noise(self, phase: Phase) -> float | None:
         """How much steps that do the same work differ, as a share of their time."""
-        steps = self.timeline.steps.take(self.steps[self.phases[phase]])
+        return self._noises[phase]
+
+    @cached_property
+    def _noises(self) -> dict[Phase, float | None]:
+        return {phase: self._noise(rows) for phase, rows in self.phases.items()}
+
+    def _noise(self, positions: Ints) -> float | None:
+        steps = self.timeline.steps.take(self.steps[positions])
         times = np.maximum(steps.end - steps.start, 1)
         shares = [times[rows] / np.median(times[rows]) for rows in groups(steps.tokens) if len(rows) > 2]
         return spread(np.concatenate(shares)) if shares else None

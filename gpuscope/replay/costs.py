@@ -32,10 +32,7 @@ class Costs:
     def __init__(self, job: TracedJob, level: Level = Level.LIKELY, profiler: float = 0) -> None:
         self.job, self.level = job, level
         graph = job.graph
-        self._lags: Floats = graph.edges.lag.astype(np.float64)
-        if profiler:
-            rows, lag, cost = graph.profiled
-            self._lags[rows] = np.maximum(lag - profiler * cost, (lag - cost) / 2)
+        self._lags: Floats = graph.lags_without(profiler) if profiler else graph.edges.lag.astype(np.float64)
         as_work = {
             Link.SILENCE: assumptions.SILENCE_AS_WORK,
             Link.LIKELY_WAIT: assumptions.LIKELY_WAIT_AS_WORK,
@@ -77,10 +74,8 @@ class Costs:
         ops = ops[timeline.ops.previous[ops] >= 0]
         self.gap[ops], self.launch[ops] = 0, _OFF
         launch = timeline.ops.launch
-        calls = np.flatnonzero(
-            np.bincount(launch[ops] + 1, minlength=len(self.call) + 1)[1:] == timeline.fan_out
-        )
-        calls = calls[timeline.fan_out[calls] > 0]
+        gone = np.bincount(launch[ops] + 1, minlength=len(self.call) + 1)[1:]
+        calls = np.flatnonzero((gone == timeline.fan_out) & (gone > 0))
         if len(calls):
             usual = np.percentile(self.host[calls], self.pick(assumptions.DISPATCH_PERCENTILE))
             self.host[calls] = np.maximum(self.host[calls] - usual, 0)

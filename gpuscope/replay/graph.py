@@ -17,7 +17,7 @@ from gpuscope.replay.profiler import price_unseen_peers
 from gpuscope.replay.ranks import join_ranks
 from gpuscope.replay.releases import add_releases
 from gpuscope.replay.silences import Silences
-from gpuscope.trace import Ints
+from gpuscope.trace import Floats, Ints
 
 
 @dataclass(frozen=True, eq=False)
@@ -73,12 +73,17 @@ class Graph:
             self._by_links[links] = first + np.flatnonzero(np.isin(self.edges.link[first:], links))
         return self._by_links[links]
 
+    def lags_without(self, profiler: float) -> Floats:
+        """A copy of the lags, less so many times the profiler's cost. An analysis asks for a few, often."""
+        if profiler not in self._by_profiler:
+            lag, cost = self.edges.lag, self.edges.profiler.clip(0, self.edges.lag.clip(0))
+            less = np.maximum(lag - profiler * cost, (lag - cost) / 2)
+            self._by_profiler[profiler] = np.where(cost > 0, less, lag)
+        return self._by_profiler[profiler].copy()
+
     @cached_property
-    def profiled(self) -> tuple[Ints, Ints, Ints]:
-        """The edges that hold some of the profiler's cost, with their lags and that cost."""
-        rows = np.flatnonzero(self.edges.profiler > 0)
-        lag = self.edges.lag[rows]
-        return rows, lag, np.minimum(self.edges.profiler[rows], lag)
+    def _by_profiler(self) -> dict[float, Floats]:
+        return {}
 
     @cached_property
     def _by_links(self) -> dict[tuple[Link, ...], Ints]:

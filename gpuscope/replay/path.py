@@ -34,6 +34,13 @@ class Path(Table):
 
     def clipped(self, stretches: Intervals) -> Self:
         """The parts that lie in the stretches."""
+        if (
+            len(self)
+            and len(stretches.start) == 1
+            and stretches.start[0] <= self.start.min()
+            and self.end.max() <= stretches.end[0]
+        ):
+            return self
         first = np.searchsorted(stretches.end, self.start, "right")
         counts = np.maximum(np.searchsorted(stretches.start, self.end) - first, 0)
         rows = np.repeat(np.arange(len(self)), counts)

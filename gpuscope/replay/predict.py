@@ -75,7 +75,7 @@ class Predictor:
     def gain(self, edits: Sequence[Edit], after: Timing) -> Gain:
         """Puts a range around the likely timing."""
         likely = ratio(self.baseline, after)
-        traced = self.profiler and len(self.job.graph.profiled[0])
+        traced = self.profiler and (self.job.graph.edges.profiler > 0).any()
         pairs = [
             (each.baseline, each.time(each.replay(edits, level)))
             for each in ((self.slower_host, self.quicker_host) if traced else (self,))

@@ -93,22 +93,24 @@ def _read(path: Path, table: Table) -> pd.DataFrame:
 
     names = {*table.keys, *table.axes, table.time, *dict(table.only), *filter(None, [table.source])}
     try:
-        with pq.ParquetFile(path) as file:
-            rows = file.read(sorted(names & set(file.schema_arrow.names)))
-        frame: pd.DataFrame = rows.to_pandas(strings_to_categorical=True)
+        # Text comes as categories, as it is stored. At this size, threads cost more than they save.
+        columns = sorted(names & set(pq.read_schema(path).names))
+        with pq.ParquetFile(path, read_dictionary=columns) as file:
+            frame: pd.DataFrame = file.read(columns, use_threads=False).to_pandas(use_threads=False)
         frame = frame.assign(**{name: _DEFAULTS[name] for name in names - set(frame)})
     except (OSError, pa.ArrowException, KeyError) as error:
         cause = f"it has no column {error}" if isinstance(error, KeyError) else str(error).rstrip(". ")
         remedy = "Run: pip install --force-reinstall --no-deps aiconfigurator-core==0.12.0"
         raise InputError(path, f"this kernel table cannot be read: {cause}", remedy) from error
-    return _select(frame[(frame[[table.time, *table.axes]] > 0).all(axis=1)], table.only)
+    timed = np.logical_and.reduce([frame[name].to_numpy() > 0 for name in (table.time, *table.axes)])
+    return _select(frame if timed.all() else frame[timed], table.only)
 
 
 def _select(frame: pd.DataFrame, wanted: Wanted) -> pd.DataFrame:
     keep = np.ones(len(frame), bool)
     for name, values in wanted:
         keep &= np.logical_or.reduce([frame[name].array == value for value in values], initial=False)
-    return frame[keep]
+    return frame if keep.all() else frame[keep]
 
 
 def _by_backend(rows: pd.DataFrame, table: Table) -> Iterator[tuple[str, str, pd.DataFrame]]:

@@ -94,14 +94,15 @@ def fuse(job: TracedJob, chains: list[Chain], whole_model: bool = False) -> Edit
         siblings = chain.ops[:, list(chain.siblings)]
         apart[np.take_along_axis(siblings, np.argsort(weight[siblings], axis=1), 1)[:, :-1]] = True
 
+    # From the longest down, each absorbed op, and how many of those up to it are fed by the chain.
+    absorbed = np.concatenate([members[:, -2::-1].ravel() for members in ordered])
+    fed = np.concatenate([np.cumsum(~apart[members[:, -2::-1]], axis=1).ravel() for members in ordered])
+    kept = apart[absorbed]
     python = _traced_python(job) if whole_model else np.empty(0)
 
     def apply(costs: Costs) -> None:
         left, inputs = costs.pick(assumptions.FUSED_WORK_LEFT), costs.pick(assumptions.FUSED_NEW_INPUTS)
-        for members in ordered:
-            absorbed = members[:, -2::-1]
-            fed = np.cumsum(~apart[absorbed], axis=1)
-            costs.absorb(absorbed, np.where(apart[absorbed], 1.0, left * (fed <= inputs)))
+        costs.absorb(absorbed, np.where(kept, 1.0, left * (fed <= inputs)))
         if whole_model:
             _compile_model(costs, followers, python)
         elif on_cpu:
