@@ -142,6 +142,7 @@ def test_recordings_in_one_archive_can_each_be_named(name, monkeypatch):
     assert picks == [f"{name}/before", f"{name}/after"]
     for each in (*picks, *error.captures.values(), f"{name}/aft*"):
         assert durations(gpuscope.load(each)) == {0: 5000}
+    assert ("put -- before" in error.remedy) == (name == "-")
     assert refusal(f"{name}/other").source == f"{name}/other"
 
 

@@ -84,6 +84,8 @@ class Copies:
         if not self._places:
             return error
         remedy = " ".join([self.named(error.remedy), *(each.message for each in self.findings(()))])
+        if f"'{STDIN}{os.sep}" in remedy:
+            remedy += " Pipe it in again, and put -- before a path that starts with -."
         renamed = type(error)(self.named(error.source), self.named(error.cause), remedy)
         if isinstance(error, SeveralCapturesError) and isinstance(renamed, SeveralCapturesError):
             renamed.captures = {
