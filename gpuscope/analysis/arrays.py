@@ -73,6 +73,9 @@ def groups(*keys: NDArray[Any]) -> Iterator[Ints]:
         return
     # Ranks and threads come in long runs, and then only each run's first row needs looking up.
     starts = np.flatnonzero(run_starts(*keys))
+    if len(starts) == 1:
+        yield np.arange(size)
+        return
     lengths, code = np.diff(starts, append=size), codes(*(key[starts] for key in keys))
     if code[-1] == len(starts) - 1:
         yield from np.split(np.arange(size), starts[1:])
@@ -145,6 +148,8 @@ def spread(values: Ints | Floats) -> float:
 
 def named(strings: Sequence[str], names: Ints, pattern: str | Pattern) -> Mask:
     """Which rows have a name that the pattern finds. Each distinct name is searched once."""
+    if not len(names):
+        return np.zeros(0, bool)
     search = (re.compile(pattern) if isinstance(pattern, str) else pattern).search
     # With few strings, searching them all is quicker than finding which are used.
     few = 100 * len(strings) < len(names)

@@ -5,8 +5,8 @@ from collections.abc import Iterator, Sequence
 
 from gpuscope.patterns import Pattern
 
-# Below this, compiling a second pattern costs more than it saves.
-_MANY = 500
+# Below this, importing pyarrow costs more than it saves.
+_MANY = 3000
 _LOOKAROUND = re.compile(r"\(\?<?[=!][^()]*\)")
 
 

@@ -19,7 +19,7 @@ NAMES = [
 
 
 def test_every_built_in_sign_finds_among_many_names_what_it_finds_in_each():
-    names = [f"{name}_{number}" for number in range(60) for name in NAMES]
+    names = [f"{name}_{number}" for number in range(340) for name in NAMES]
     for sign in load_rules().signs:
         if sign.source == "kernel":
             expected = [place for place, name in enumerate(names) if sign.pattern.search(name)]
@@ -31,4 +31,4 @@ def test_every_built_in_sign_finds_among_many_names_what_it_finds_in_each():
     [("(?<![a-z])mla", [1]), (r"quant_kernel(?!\w*dynamic)", [3]), (r"rope\w*_cache", [6])],
 )
 def test_lookaround_and_other_alphabets_still_count_among_many_names(pattern, places):
-    assert [place for place, _ in search_all(re.compile(pattern), NAMES + ["copy"] * 600)] == places
+    assert [place for place, _ in search_all(re.compile(pattern), NAMES + ["copy"] * 3000)] == places

@@ -37,7 +37,9 @@ def message_bytes(elements: Ints, width: Ints) -> Ints:
 
 def with_annotated_messages(draft: Trace) -> Trace:
     strings, ops = draft.strings, draft.ops
-    wanted = by_name(strings, ops.name, TRANSFER.search) & (ops.kind == OpKind.KERNEL.value)
+    # A search that ignores case is slow on many long names.
+    wanted = by_name(strings, ops.name, lambda name: "ccl" in name.lower() and TRANSFER.search(name))
+    wanted &= ops.kind == OpKind.KERNEL.value
     wanted[draft.messages.op] = False
     if not wanted.any():
         return draft
