@@ -35,5 +35,5 @@ def _column(column: "pd.Series[Any]") -> list[Any]:
     """A table can have a row for each of many thousand kernels, so the usual cells skip `plain`."""
     return [
         cell if type(cell) in _AS_THEY_ARE or (type(cell) is float and math.isfinite(cell)) else plain(cell)
-        for cell in column.to_numpy(object, na_value=None).tolist()
+        for cell in column.to_numpy(object, na_value=math.nan).tolist()
     ]

@@ -83,7 +83,7 @@ def kernel_facts(timeline: Timeline, rules: Rules, rows: Ints) -> Facts:
         ops.name[rows].astype(np.int64) * len(ROLES) + ops.role[rows], return_inverse=True
     )
     names = np.array([timeline.strings[name].lower() for name in (kinds // len(ROLES)).tolist()], object)
-    of_role = {ROLES[role]: mine for role, mine in by_key(kinds % len(ROLES)).items()}
+    of_role = {str(ROLES[role]): mine for role, mine in by_key(kinds % len(ROLES)).items()}
     shown: dict[tuple[int, str], Value] = {}
     for sign in signs:
         mine = np.arange(len(kinds)) if sign.role is None else of_role.get(sign.role)
