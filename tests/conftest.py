@@ -1,3 +1,5 @@
+import gc
+import tempfile
 from pathlib import Path
 
 import pytest
@@ -5,6 +7,7 @@ from hypothesis import settings
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=30, database=None)
 settings.load_profile("seeded")
+gc.set_threshold(50_000)  # importing torch and numba makes many objects and no garbage
 
 # These hold no GPU test, and import Dash, Playwright or Dask, which a GPU machine may lack.
 NO_GPU_TESTS = [Path(__file__).parent / name for name in ("dashboards", "interface/test_cluster.py")]
@@ -14,9 +17,19 @@ def pytest_ignore_collect(collection_path, config):
     return True if config.option.markexpr == "gpu" and collection_path in NO_GPU_TESTS else None
 
 
+@pytest.fixture(autouse=True, scope="module")
+def small_heap():
+    """Recording searches the heap for models, which would take seconds among all that earlier files left."""
+    gc.collect()
+    gc.freeze()
+
+
 @pytest.fixture(autouse=True)
 def private_cache(tmp_path_factory, monkeypatch):
-    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path_factory.mktemp("cache")))
+    # `mktemp` would list every earlier test's folder.
+    monkeypatch.setenv(
+        "XDG_CACHE_HOME", tempfile.mkdtemp(prefix="cache-", dir=tmp_path_factory.getbasetemp())
+    )
 
 
 @pytest.fixture(scope="session")
