@@ -48,7 +48,7 @@ def remember(key: str, answer: str) -> None:
 def _inputs(paths: Sequence[Path]) -> Iterator[object]:
     if Path("-") in paths:
         raise ValueError("standard input")
-    pending, above = expanded(paths), set()
+    pending, above = expanded(paths), set[Path]()
     for count, path in enumerate(pending):
         if count > _MOST_FILES:
             raise ValueError("too many files")
