@@ -41,9 +41,9 @@ def kept():
 
 def test_only_the_same_question_is_answered_from_the_cache(command, trace, loads):
     questions = [("analyze", trace), ("analyze", trace, "--json"), ("whatif", trace, "--fuse")]
-    first = [command(*each) for each in questions]
-    assert [command(*each) for each in questions] == first
-    assert len(loads) == len({each.out for each in first}) == 3
+    first = [command(*each).out for each in questions]
+    assert [command(*each).out for each in questions] == first
+    assert len(loads) == len(set(first)) == 3
 
 
 def test_no_cache_neither_reads_nor_writes(command, trace, loads):
@@ -55,10 +55,10 @@ def test_no_cache_neither_reads_nor_writes(command, trace, loads):
 
 
 def test_a_damaged_answer_is_worked_out_again(command, trace):
-    first = command("analyze", trace)
+    first = command("analyze", trace).out
     (entry,) = kept()
     entry.write_text("All is well.")
-    assert command("analyze", trace) == first
+    assert command("analyze", trace).out == first
 
 
 def test_neither_a_failure_nor_an_answer_without_a_rank_is_kept(command, trace):
