@@ -6,6 +6,7 @@ import sys
 from collections.abc import Iterator
 from functools import partial
 from inspect import signature
+from itertools import chain, compress, tee
 from typing import Any
 
 import torch
@@ -107,10 +108,17 @@ def _models() -> list[nn.Module]:
         return []
     kinds = set(_subclasses(base)) | compiled_wrappers()
     built = set(vars(nn.Module()))  # a module whose constructor failed early has none of these
-    # An instance refers to its class. Testing `type` spares proxies the lookups of `isinstance`.
-    return [
-        each for each in gc.get_referrers(*kinds) if type(each) in kinds and not built.isdisjoint(vars(each))
-    ]
+    return [each for each in _instances(kinds) if not built.isdisjoint(vars(each))]
+
+
+def _instances(kinds: set[type]) -> list[Any]:
+    """`gc.get_referrers` would compare every reference in the process with each of thousands of classes.
+
+    It all runs in one call, because another thread's unfinished tuple fails while a list holds it.
+    Testing `type` spares proxies the lookups of `isinstance`.
+    """
+    objects, same = tee(chain.from_iterable(map(gc.get_objects, [None])))
+    return list(compress(objects, map(set(map(id, kinds)).__contains__, map(id, map(type, same)))))
 
 
 def _subclasses(kind: type) -> Iterator[type]:

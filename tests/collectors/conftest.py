@@ -10,11 +10,11 @@ from pathlib import Path
 import pytest
 
 LOOPBACK = {"GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo"}
-# Two thirds of a recorded program's time go to collecting garbage while torch loads, and to the compiler,
-# which the profiler imports for this one flag.
-QUICK_START = """\
-import gc, sys, types
-gc.set_threshold(500_000)
+# Collecting garbage, as torch loads and at exit, is nearly half of a short program's time.
+FEW_COLLECTIONS = "import atexit, gc; gc.set_threshold(500_000); atexit.register(gc.freeze)\n"
+# The profiler imports the whole compiler for this one flag, which takes longer than importing torch.
+NO_COMPILER = """\
+import sys, types
 for name in ("torch._inductor", "torch._inductor.config"):
     sys.modules[name] = types.ModuleType(name)
 sys.modules["torch._inductor"].config = sys.modules[name]
@@ -27,7 +27,8 @@ def start(tmp_path):
     started = []
 
     def start(command, program="", environment=None, whole_torch=False, **options):
-        (tmp_path / "program.py").write_text(("" if whole_torch else QUICK_START) + textwrap.dedent(program))
+        preamble = FEW_COLLECTIONS + ("" if whole_torch else NO_COMPILER)
+        (tmp_path / "program.py").write_text(preamble + textwrap.dedent(program))
         variables = {"OMP_NUM_THREADS": "1", "CUDA_VISIBLE_DEVICES": "", **LOOPBACK, **(environment or {})}
         pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
         started.append(
