@@ -48,9 +48,7 @@ class Change:
 def as_edit(changes: Sequence[Change], assumption: str) -> Edit:
     def apply(costs: Costs) -> None:
         for change in changes:
-            left = costs.pick(change.after_ns) / max(time_ns(change.parts), 1)
-            for part in change.parts:
-                costs.run[part.ops] *= left
+            costs.retime(change.parts, costs.pick(change.after_ns))
 
     return Edit(apply, assumption)
 

@@ -1,12 +1,13 @@
 """The lags of a graph, open to edits."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from enum import IntEnum
 
 import numpy as np
 
 from gpuscope.analysis.arrays import at
+from gpuscope.analysis.efficiency.model import Part
 from gpuscope.replay import assumptions
 from gpuscope.replay.edges import Link
 from gpuscope.replay.job import TracedJob
@@ -51,6 +52,12 @@ class Costs:
         """Scales the part of each op that is more than a kernel's fixed cost."""
         fixed = np.minimum(self.run[ops], self.job.timeline.least_kernel_ns)
         self.run[ops] = fixed + (self.run[ops] - fixed) * factor
+
+    def retime(self, parts: Sequence[Part], ns: float) -> None:
+        """These parts together now take so long in a step."""
+        left = ns / max(sum(part.time_ns for part in parts), 1)
+        for part in parts:
+            self.run[part.ops] *= left
 
     def scale_host(self, calls: Ints | Mask | slice, factor: float) -> None:
         launch, chosen = self.job.timeline.ops.launch, np.zeros(len(self.call), bool)

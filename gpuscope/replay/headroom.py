@@ -26,6 +26,6 @@ def steps_at_floors(predictor: Predictor, found: Efficiency) -> dict[tuple[Phase
 def _at_floor(parts: Sequence[Part]) -> Edit:
     def apply(costs: Costs) -> None:
         for part in parts:
-            costs.run[part.ops] *= part.floor_ns / max(part.time_ns, 1)
+            costs.retime([part], part.floor_ns)
 
     return Edit(apply, "These kernels run at their floors.")
