@@ -1,6 +1,6 @@
 """A job's timeline together with its dependency graph."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from os import PathLike
@@ -123,16 +123,21 @@ def build_rank(
 
 
 def build_job(
-    ranks: Sequence[TracedRank],
+    ranks: Iterable[TracedRank],
     rules: Rules,
     findings: Sequence[Finding] = (),
     side: SideTables | None = None,
 ) -> TracedJob:
-    timeline = join([rank.timeline for rank in ranks])
+    """Given an iterator that lets go of the ranks, their own timelines are freed before the graph is made."""
+    timelines, dependencies, stamps = zip(
+        *((r.timeline, r.dependencies, r.stamps) for r in ranks), strict=True
+    )
+    timeline = join(timelines)
+    del timelines
     matching = match_collectives(timeline)
     timeline = shift_clocks(timeline, matching)
-    graph = assemble([rank.dependencies for rank in ranks], timeline, matching)
+    graph = assemble(dependencies, timeline, matching)
     found = (*findings, *check_job(timeline, matching.clusters), *check_fused_kernels(timeline, matching))
     found += tuple(check_stages(timeline))
-    stamps = dict(zip(timeline.processes, (rank.stamps for rank in ranks), strict=True))
-    return TracedJob(timeline, matching, graph, rules, found, side or SideTables(), stamps)
+    by_rank = dict(zip(timeline.processes, stamps, strict=True))
+    return TracedJob(timeline, matching, graph, rules, found, side or SideTables(), by_rank)

@@ -19,7 +19,7 @@ def join_ranks(
     parts: Sequence[Dependencies], timeline: Timeline, matching: Matching, nodes: Nodes
 ) -> tuple[Ints, Edges]:
     """Each node's recorded time, and all edges."""
-    times, edges = _join(parts, [matching.clocks[rank] for rank in timeline.processes], nodes)
+    times, blocks = _join(parts, [matching.clocks[rank] for rank in timeline.processes], nodes)
 
     # A collective ends a transfer time after its last member arrives.
     ops, members = timeline.ops, np.flatnonzero(matching.collective != MISSING)
@@ -28,9 +28,7 @@ def join_ranks(
     transfer = ops.finish[members] - joined[matching.collective[members]]
     early = transfer < 0  # a sender or a broadcast's root, done before its peers came
     waits = ~early & ~matching.buffered[members]
-    lag = edges.lag.copy()
-    lag[members[waits]] = transfer[waits]
-    cause = edges.cause[members]
+    cause = np.concatenate([block.cause for block in blocks[: len(parts)]])[members]  # of the run edges
     arrived = np.where(early, nodes.finish(members), members)
     arrivals = Edges.of(len(hub), source=arrived, target=hub, lag=0, link=Link.JOIN, cause=cause, op=members)
     transfers = Edges.of(
@@ -42,13 +40,15 @@ def join_ranks(
         cause=cause,
         op=members,
     )
-    edges = Edges.concat([replace(edges, lag=lag), arrivals, transfers.take(waits)])
+    edges = Edges.concat([*blocks, arrivals, transfers.take(waits)])
+    edges.lag[members[waits]] = transfer[waits]
     return np.concatenate((times, joined)), edges
 
 
-def _join(parts: Sequence[Dependencies], clocks: Sequence[Clock], nodes: Nodes) -> tuple[Ints, Edges]:
+def _join(parts: Sequence[Dependencies], clocks: Sequence[Clock], nodes: Nodes) -> tuple[Ints, list[Edges]]:
+    """The edges are left in blocks, by kind and then by rank, so that they are copied only once."""
     if len(parts) == 1:
-        return parts[0].times, Edges.concat([*parts[0].regular, parts[0].others])
+        return parts[0].times, [*parts[0].regular, parts[0].others]
     times = np.empty(sum(len(part.times) for part in parts), np.int64)
     blocks: list[list[Edges]] = [[] for _ in range(6)]
     ops = calls = extras = 0
@@ -65,7 +65,7 @@ def _join(parts: Sequence[Dependencies], clocks: Sequence[Clock], nodes: Nodes) 
             own = {"op": at(op, edges.op), "call": at(call, edges.call)}
             block.append(replace(edges, source=source, target=target, lag=lag, **own))
         ops, calls, extras = ops + len(op), calls + len(call), extras + len(extra)
-    return times, Edges.concat([edges for block in blocks for edges in block])
+    return times, [edges for block in blocks for edges in block]
 
 
 def _stretched(lag: Ints, until: Ints, clock: Clock) -> Ints:

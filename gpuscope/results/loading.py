@@ -126,7 +126,8 @@ def _read(
     from gpuscope.replay.job import build_job
     from gpuscope.results.recording import Recording
 
-    job = build_job(ranks, ruleset, [*job_files.findings, *beside.findings], beside.side)
+    handed_over = (ranks.pop(0) for _ in range(len(ranks)))
+    job = build_job(handed_over, ruleset, [*job_files.findings, *beside.findings], beside.side)
     job = replace(job, said=given.over(beside.runs.deployment))
     inputs = (*(file for member in job_files.members for file in member.claim.files), *map(Path, rules))
     captures = job_files.listing.graph_captures

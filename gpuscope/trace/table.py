@@ -1,6 +1,6 @@
 """Tables as dataclasses of equally long NumPy columns."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, fields
 from functools import cache
 from typing import Annotated, Any, Self
@@ -49,10 +49,11 @@ class Table:
         return cls(**{name: np.concatenate([getattr(p, name) for p in parts]) for name in cls.schema()})
 
 
-@cache
-def _schema(table: Any) -> dict[str, np.dtype[Any]]:
+def _dtypes(table: Any) -> dict[str, np.dtype[Any]]:
     return {field.name: np.dtype(field.type.__metadata__[0]) for field in fields(table)}  # type: ignore[union-attr]
 
+
+_schema: Callable[[Any], dict[str, np.dtype[Any]]] = cache(_dtypes)
 
 Int8 = Annotated[Ints, np.int8]
 Int32 = Annotated[Ints, np.int32]
