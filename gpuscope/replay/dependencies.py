@@ -31,17 +31,17 @@ class Dependencies:
 def find_dependencies(trace: Trace, timeline: Timeline, measured: MachineCosts | None) -> Dependencies:
     ops, measured = timeline.ops, None if timeline.on_cpu else measured
     typical = typical_delays(timeline, measured)
-    (on_host, times), overhead = both(
+    on_host, overhead = both(
         lambda: host_edges(trace, timeline), lambda: find_overhead(trace, timeline, measured), len(ops)
     )
-    call, host, *waits = on_host
+    (call, host, *waits), times = on_host
     gaps = Intervals(times.start - host.lag, times.start)
-    (on_device, extra), silences = both(
+    on_device, silences = both(
         lambda: device_edges(trace, timeline, times.start, times.cost, typical),
         lambda: find_silences(trace, timeline, overhead, gaps),
         len(ops),
     )
-    run, stream, launch, *crossings = on_device
+    (run, stream, launch, *crossings), extra = on_device
     others = Edges.concat([*crossings, *waits])
     if timeline.on_cpu:  # handing work to another thread is the host's own time
         for edges in (stream, launch, call, others):
