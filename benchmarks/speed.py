@@ -5,6 +5,7 @@ import os
 import subprocess
 import sys
 import tempfile
+import time
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -128,9 +129,10 @@ def nsight(bench: Bench) -> Iterator[Ratio]:
 
 def cached(bench: Bench) -> Iterator[Ratio]:
     trace = bench.made("repeated", bench.options.training, 319)
+    os.utime(trace, (time.time() - 60,) * 2)  # a file that was just written is not cached
     cost(analyze(trace))
     first, second = bench.run(uncached(trace), analyze(trace))
-    yield Ratio("Training, a second look", "seconds", second, "uncached", first, 0.5)
+    yield Ratio("Training, the same command again", "seconds", second, "uncached", first, 0.5)
 
 
 def small(bench: Bench) -> Iterator[Ratio]:
