@@ -9,6 +9,8 @@ from gpuscope.errors import InputError
 _MOST_S = 2.0
 # Each search earns this much, so that a sound pattern can search any number of names of any length.
 _EARNED_S, _EARNED_PER_CHARACTER_S = 1e-3, 2e-5
+# To `re`, a brace that opens no repeat is itself, as in `{default arg#1}`. To `regex` it may allow typos.
+_PLAIN_BRACE = re.compile(r"(\\N\{|\\.)|\{(?![0-9]+\}|[0-9]*,[0-9]*\})", re.DOTALL)
 
 
 class UserPattern:
@@ -19,7 +21,11 @@ class UserPattern:
 
         self.pattern, self.flags, self.source = compiled.pattern, compiled.flags, source
         flags = sum(getattr(regex, flag.name or "") for flag in re.RegexFlag(compiled.flags))
-        self._compiled, self._left_s = regex.compile(compiled.pattern, flags), _MOST_S
+        text = _PLAIN_BRACE.sub(lambda found: found[1] or r"\{", compiled.pattern)
+        try:
+            self._compiled, self._left_s = regex.compile(text, flags), _MOST_S
+        except regex.error as error:
+            raise re.error(error.msg) from None
 
     def search(self, text: str) -> re.Match[str] | None:
         return self._within_time(self._compiled.search, text)

@@ -26,6 +26,21 @@ def test_it_finds_what_re_finds(text):
     assert (found and found.span()) == (expected and expected.span())
 
 
+@pytest.mark.parametrize(
+    "text", ["{default arg#1}", "::{d", "scan{e}", r"\{d", r"[{]d", r"\\{i}", "n{,2}:{2}", r"\N{COLON}{1,}"]
+)
+def test_a_brace_that_is_no_repeat_is_itself(text):
+    name = r"scan::{default arg#1}\{i}"
+    expected, found = re.search(text, name), UserPattern(re.compile(text), "here").search(name)
+    assert (found and found.span()) == (expected and expected.span())
+
+
+@pytest.mark.filterwarnings("ignore:Possible nested set")
+def test_a_class_with_no_such_name_is_explained(tmp_path):
+    with pytest.raises(InputError, match="not a regular expression: unknown property"):
+        _rules(tmp_path, "[[kernel]]\nmatch = '[[:digits:]]'\nrole = 'attention'")
+
+
 def _rules(tmp_path, text):
     (file := tmp_path / "mine.toml").write_text(f"version = 1\n{text}\n")
     return load_rules([file])
