@@ -11,7 +11,7 @@ from gpuscope.dashboards.forms import keywords
 from gpuscope.dashboards.library import Library, Run
 from gpuscope.deployment.deployment import Deployment
 from gpuscope.errors import InputError
-from gpuscope.readers.inputs.configs import config_file
+from gpuscope.readers.files.listing import config_file
 from gpuscope.readers.inputs.options import Options, read_options
 from gpuscope.results.analysis import analyze
 from gpuscope.results.planning_sources import with_options

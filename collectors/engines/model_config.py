@@ -10,7 +10,8 @@ from typing import Any
 
 from gpuscope.collectors.engines.identity import Engine, Model, section
 from gpuscope.errors import InputError
-from gpuscope.readers.inputs.configs import config_file, from_config, read_config, read_object
+from gpuscope.readers.files.listing import config_file
+from gpuscope.readers.inputs.configs import from_config, read_config, read_object
 from gpuscope.readers.inputs.tables import explained
 
 _log = logging.getLogger("gpuscope")

@@ -39,10 +39,11 @@ def remembered(command: Command) -> Command:
             return command(**options)
         one_blas_thread()
         from gpuscope.readers.cache import answers
+        from gpuscope.readers.files.listing import config_file
 
-        values = [
-            each for value in options.values() for each in (value if isinstance(value, list) else [value])
-        ]
+        # A model's weights are never read, and may lie on a slow disk.
+        read = options | {"config": (config := options.get("config")) and config_file(config)}
+        values = [each for value in read.values() for each in (value if isinstance(value, list) else [value])]
         paths = [each for each in values if isinstance(each, Path)]
         question = repr((command.__name__, sorted(options.items()), _screen()))
         key = answers.answer_key(question, paths)

@@ -32,7 +32,12 @@ class Reading:
 
 def read_file(path: str | PathLike[str], *, cache: bool = True) -> list[Trace]:
     """One trace for each process in the file."""
-    return cached(Path(path), parse) if cache else parse(Path(path))
+    try:
+        return cached(Path(path), parse) if cache else parse(Path(path))
+    except InputError as error:
+        if not isinstance(error, NoTraceError):
+            answers.incomplete.set()
+        raise
 
 
 def read_group(files: Sequence[Path], *, cache: bool = True) -> Reading:
@@ -43,8 +48,6 @@ def read_group(files: Sequence[Path], *, cache: bool = True) -> Reading:
         try:
             found = read_file(file, cache=cache)
         except InputError as error:
-            if not isinstance(error, NoTraceError):
-                answers.incomplete.set()
             errors.append(error.with_traceback(None))
             continue
         own = [Claim.of(trace, (file,)) for trace in found]

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 from gpuscope import readers
 from gpuscope.errors import InputError, refuse_empty, refuse_stdin_twice
 from gpuscope.preloading import preload
-from gpuscope.readers.files.listing import list_files
+from gpuscope.readers.files.listing import config_file, list_files
 from gpuscope.readers.files.unpacking import label, unpacking
 from gpuscope.readers.inputs.metrics_file import metrics_alone
 from gpuscope.threads import thread_map
@@ -139,7 +139,7 @@ def _read(
             with_eager(job, Path(eager), eager_files, cache) if eager else with_captures(job, captures, cache)
         )
     if config is not None:
-        inputs += (Path(config, "config.json") if Path(config).is_dir() else Path(config),)
+        inputs += (config_file(config),)
         job.check_config(inputs[-1])
     return Recording(
         ", ".join(map(str, sources)),

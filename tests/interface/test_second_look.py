@@ -68,6 +68,32 @@ def test_neither_a_failure_nor_an_answer_without_a_rank_is_kept(command, trace):
     assert not kept()
 
 
+def test_nor_is_one_without_a_graph_capture_that_may_yet_be_read(command, trace):
+    put(trace, text().replace(b"cudaLaunchKernel", b"cudaGraphLaunch"))
+    put(trace.parent / "capture_traces" / "graph_capture_rank_0.json", b"")
+    assert "graph_capture_rank_0.json: it is empty" in command("analyze", trace.parent, "--json").out
+    assert not kept()
+
+
+def test_of_a_models_folder_only_the_configs_count(command, trace, tmp_path, monkeypatch):
+    looked_at = []
+    monkeypatch.setattr(answers, "answer_key", lambda question, paths: looked_at.extend(paths))
+    config = put(tmp_path / "model" / "config.json")
+    command("analyze", trace, "--config", config.parent)
+    assert set(looked_at) == {trace, config}
+
+
+def test_of_hidden_folders_only_a_killed_recordings_counts(trace):
+    before = answers.answer_key("", [trace.parent])
+    put(trace.parent / ".git" / "index").touch()
+    assert answers.answer_key("", [trace.parent]) == before is not None
+    keys = {before}
+    for name in ("rank1.pt.trace.json.gz", ".saved.json"):
+        put(trace.parent / ".recording" / "job" / name)
+        keys.add(answers.answer_key("", [trace.parent]))
+    assert len(keys - {None}) == 3
+
+
 def test_answers_count_towards_the_bound(monkeypatch):
     monkeypatch.setattr(cache, "MOST_BYTES", 25)
     for key in "abc":

@@ -45,6 +45,14 @@ def identity(status: os.stat_result) -> tuple[int, ...]:
     return status.st_dev, status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns
 
 
+def digest_of_ends(path: Path, each_bytes: int) -> bytes:
+    with path.open("rb") as file:
+        digest = hashlib.sha256(file.read(each_bytes))
+        file.seek(max(os.fstat(file.fileno()).st_size - each_bytes, each_bytes))
+        digest.update(file.read(each_bytes))
+    return digest.digest()
+
+
 def _key(path: Path) -> str | None:
     try:
         status = path.stat()
@@ -54,12 +62,8 @@ def _key(path: Path) -> str | None:
         # whole; a large one is hashed at both ends, and cached only once that step has passed.
         if status.st_size > 2 * _SAMPLE_BYTES and abs(time.time_ns() - status.st_mtime_ns) < CLOCK_STEP_NS:
             return None
-        facts = str(path), identity(status)
+        facts = str(path), identity(status), digest_of_ends(path, _SAMPLE_BYTES)
         digest = hashlib.sha256(code_version() + ascii(facts).encode())
-        with path.open("rb") as file:
-            digest.update(file.read(_SAMPLE_BYTES))
-            file.seek(max(status.st_size - _SAMPLE_BYTES, _SAMPLE_BYTES))
-            digest.update(file.read(_SAMPLE_BYTES))
     except (OSError, ValueError):
         return None
     return digest.hexdigest()[:32]

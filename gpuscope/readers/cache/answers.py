@@ -12,8 +12,8 @@ from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from pathlib import Path
 
-from gpuscope.readers.cache import CLOCK_STEP_NS, fetch, identity, store
-from gpuscope.readers.files.listing import DEEPEST, expanded, named_like_trace
+from gpuscope.readers.cache import CLOCK_STEP_NS, digest_of_ends, fetch, identity, store
+from gpuscope.readers.files.listing import DEEPEST, STAGING, expanded, named_like_trace
 
 # Set when a file could not be read: with more memory, more disk or nsys, the answer may differ.
 incomplete = threading.Event()
@@ -49,12 +49,13 @@ def _inputs(paths: Sequence[Path]) -> Iterator[object]:
     if Path("-") in paths:
         raise ValueError("standard input")
     pending, above = expanded(paths), set[Path]()
-    for count, path in enumerate(pending):
-        if count > _MOST_FILES:
+    for path in pending:
+        if len(pending) > _MOST_FILES:
             raise ValueError("too many files")
         if path.is_dir():
             yield path, path.resolve()
-            pending += sorted(path.iterdir())
+            # No reader enters .git or .venv.
+            pending += sorted(e for e in path.iterdir() if not e.name.startswith(".") or STAGING in e.parts)
         else:
             yield _content(path)
             for place in (path.resolve(), path.parent.resolve() / path.name):
@@ -77,11 +78,7 @@ def _content(path: Path) -> object:
         raise ValueError("not a plain file")
     if abs(time.time_ns() - status.st_mtime_ns) < CLOCK_STEP_NS:
         raise ValueError("a second write could leave its times as they are")
-    with path.open("rb") as file:
-        ends = hashlib.sha256(file.read(_SAMPLE_BYTES))
-        file.seek(max(status.st_size - _SAMPLE_BYTES, _SAMPLE_BYTES))
-        ends.update(file.read(_SAMPLE_BYTES))
-    return path, identity(status), ends.digest()
+    return path, identity(status), digest_of_ends(path, _SAMPLE_BYTES)
 
 
 def _installed() -> Iterator[object]:

@@ -20,7 +20,7 @@ DEEPEST = 3
 # Where SGLang and vLLM put traces of their graphs' capture, and how they name them.
 _CAPTURE_FOLDERS = ("graph_capture_profile", "capture_traces")
 _CAPTURE = re.compile(r"(cuda_)?graph_capture.*\.json|\w*GraphRunner_.*\.json")
-_STAGING = ".recording"
+STAGING = ".recording"
 
 
 @dataclass(frozen=True)
@@ -55,7 +55,7 @@ def list_files(paths: Sequence[str | PathLike[str]]) -> Listing:
             raise InputError(given, "there is no such file or folder", "Check the path.") from None
         except (OSError, ValueError) as error:
             raise unreadable(given, error) from None
-        if not found and (given / _STAGING).is_dir():
+        if not found and (given / STAGING).is_dir():
             cause = "its recording is still going on, or was killed before it saved a trace"
             raise InputError(given, cause, "Wait for the program to end, or record again into a new folder.")
         if not found:
@@ -96,6 +96,11 @@ def group_stages(files: Sequence[Path]) -> list[tuple[Path, ...]]:
     return [tuple(group) for group in groups.values()]
 
 
+def config_file(path: str | PathLike[str]) -> Path:
+    """A model's folder stands for its config."""
+    return Path(path, "config.json") if Path(path).is_dir() else Path(path)
+
+
 def named_like_trace(file: Path) -> bool:
     return bool(_LIKE_A_TRACE.search(file.name))
 
@@ -128,7 +133,7 @@ def _stranded(folder: Path, files: list[Path]) -> list[Path]:
     """Traces that were saved whole, but that a killed `gpuscope record` did not move into its folder."""
     stepped: dict[Path, bool] = {}
     with suppress(OSError):
-        for trace in folder.glob(f"{_STAGING}/**/rank*.json.gz"):
+        for trace in folder.glob(f"{STAGING}/**/rank*.json.gz"):
             stepped[trace] = False  # its process may have been killed before it wrote the note
             with suppress(OSError, ValueError, TypeError, KeyError):
                 saved = json.loads(trace.with_name(".saved.json").read_text())

@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from gpuscope.deployment.precision import Checkpoint, Precisions
+from gpuscope.readers.files.listing import config_file
 from gpuscope.readers.inputs.configs.keys import Keys
 from gpuscope.readers.inputs.configs.model import language_config, model_shape
 from gpuscope.readers.inputs.configs.precisions import stored_precisions, trained_precision
@@ -27,10 +28,6 @@ def read_config(path: str | PathLike[str]) -> Checkpoint:
         found = scheme(Keys(read_object(beside)))
     shape = checkpoint.shape
     return Checkpoint(shape, stored_precisions(shape, language_config(config), found), checkpoint.family)
-
-
-def config_file(path: str | PathLike[str]) -> Path:
-    return Path(path, "config.json") if Path(path).is_dir() else Path(path)
 
 
 def read_object(path: Path) -> dict[str, Any]:
