@@ -20,6 +20,8 @@ def caveats(job: TracedJob, *kinds: str) -> Iterator[str]:
         yield "The gain rests on an estimate of the host's time without the profiler."
         if job.doubts("launches_without_kernels"):
             yield "Some kernels are missing, so the GPU may be busier than it looks."
+    if "host_stall" in kinds and job.doubts("short_of_cores"):
+        yield "The program was short of cores, so these stalls may be waits for one, and no work of its own."
     if _PEERS.intersection(kinds) and job.doubts("missing_ranks"):
         yield "Peers are out of view, so waiting for them may pass for transfer."
     elif job.doubts("unlinked_ranks"):

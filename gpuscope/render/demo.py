@@ -32,6 +32,8 @@ def finding(analysis: "Analysis") -> Iterator[RenderableType]:
     yield heading(f"First change: {change_title(first)}, for a predicted {first.speedup:.2f}x")
     yield from (paragraph(_FRAME_FOLDER.sub("", line), "- ") for line in first.evidence[:_EVIDENCE])
     yield from (paragraph(f"Assumed: {each}", "- ", style="dim") for each in first.assumptions[:1])
+    if "short_of_cores" in set(analysis.health["code"]):
+        yield paragraph("The machine was busy, and waits for a core look like stalls.", "! ", style="yellow")
     if first.fix:
         yield paragraph(first.fix, "> ", style="green")
 

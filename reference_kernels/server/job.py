@@ -87,6 +87,7 @@ class RankResult:
     kv_bytes_received: int = 0
     expert_tokens: list[list[int]] = field(default_factory=list)  # by layer, then expert
     environment: dict[str, Any] = field(default_factory=dict)
+    core_wait: float | None = None
 
 
 def plan_job(settings: Settings) -> Job:

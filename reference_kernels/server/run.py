@@ -84,6 +84,7 @@ def _describe(job: Job, results: list[RankResult], options: str) -> Run:
         "command": f"gpuscope workload {options}".strip(),
         "device": job.settings.device,
         "profiled": job.trace_folder is not None,
+        "core_wait": max((each.core_wait for each in results if each.core_wait is not None), default=None),
         "start_unix_ns": results[0].start_unix_ns,
         "settings": job.settings.shareable(),
         "model": asdict(job.shape),

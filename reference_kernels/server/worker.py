@@ -13,6 +13,7 @@ import torch
 from torch import distributed
 from torch.distributed import ProcessGroup
 
+from gpuscope.collectors.recording.core_wait import CoreWait
 from gpuscope.collectors.recording.environment import environment
 from gpuscope.collectors.recording.folder import trace_name
 from gpuscope.collectors.recording.recorder import Recorder
@@ -57,11 +58,16 @@ class _Recording:
         self._steps = range(settings.skip_steps, settings.skip_steps + settings.steps)
         self._recorder = Recorder(settings.skip_steps, settings.steps, cuda, stacks=stacks)
         self._sidecars = Sidecars(rank, nvml=cuda)
+        self.core_wait = CoreWait()
 
     def reach(self, step: int) -> None:
         if step in self._steps:
             self._sidecars.start()
+        if step >= self._steps.stop:
+            self.core_wait.stop()
         self._recorder.reach(step)
+        if step == self._steps.start:
+            self.core_wait = CoreWait()
         if step >= self._steps.stop:
             self._sidecars.stop()
 
@@ -104,6 +110,8 @@ def work(job: Job, rank: int, mail: Mail, warm: dict[int, Replica] | None = None
             settings.model, "does not fit in GPU memory", "Lower --layers or --max-batch, or add ranks."
         ) from error
     if recording:
+        recording.core_wait.stop()
+        result.core_wait = recording.core_wait.share
         # Exporting takes a core for seconds, which would slow the ranks that are still serving.
         _latest_time(job)
         recording.save()

@@ -71,7 +71,7 @@ def test_gains_within_the_noise_are_dropped():
     assert (noisy.recommendations, list(noisy.within_noise)[:1]) == ((), ["Fuse add + norm"])
 
 
-def test_a_long_host_stall_is_named():
+def stalling():
     s = Sketch()
     for step in range(4):
         now = 3000 * step
@@ -81,7 +81,19 @@ def test_a_long_host_stall_is_named():
         for place in range(9):
             s.call("cudaStreamSynchronize", now + 1002 + 2 * place, now + 1003 + 2 * place)
         s.span("python_function", "server.py(9): detokenise", now + 1030, now + 2900)
-    found = advice(s)["host_stall"]
+    return s
+
+
+@pytest.mark.parametrize(("core_wait", "doubted"), [(0.6, True), (0.01, False)])
+def test_stalls_on_a_busy_machine_are_doubted(core_wait, doubted, tmp_path):
+    stalling().write(tmp_path / "rank0.pt.trace.json")
+    (tmp_path / "run.json").write_text(f'{{"format": 1, "core_wait": {core_wait}}}')
+    (found,) = (each for each in gpuscope.analyze(tmp_path).recommendations if each.kind == "host_stall")
+    assert ("short of cores" in " ".join(found.caveats)) == doubted
+
+
+def test_a_long_host_stall_is_named():
+    found = advice(stalling())["host_stall"]
     assert "server.py(9): detokenise" in found.evidence[1]
     # Recording the mark and the frame took four times 1.87 us of the stall, and the launch took 1.7 us more.
     assert found.baseline_step_ns == 3000 * US - 4 * 1_870 - 1_700

@@ -56,6 +56,7 @@ def test_a_run_is_a_trace_a_rank_a_manifest_and_the_requests(recorded):
     assert manifest["command"].startswith(
         "gpuscope workload -o run --model tiny --device cpu --placement place"
     )
+    assert manifest["core_wait"] is None or 0 <= manifest["core_wait"] <= 1
     assert manifest["environment"]["torch"] == torch.__version__
     requests = pd.read_parquet(folder / "requests.parquet")
     assert requests.output_tokens.tolist() == requests.tokens.map(len).tolist()
