@@ -49,18 +49,18 @@ def check_dashboard(gpuscope, sample, scratch):
 
 
 def check(scratch):
-    python, gpuscope = scratch / "env/bin/python", scratch / "env/bin/gpuscope"
+    gpuscope = scratch / "env/bin/gpuscope"
     names = {path.name for path in scratch.glob("env/lib/*/site-packages/*")}
     assert not names & {"torch", "collectors", "dashboards", "reference_kernels", "traces"}
-    find = "from gpuscope.samples import samples; print(samples()['synthetic-moe-decode'])"
-    sample = output(python, "-c", find, cwd=scratch).strip()
+    output(gpuscope, "samples", cwd=scratch)
+    sample = "traces/synthetic-moe-decode"
     found = json.loads(output(gpuscope, "analyze", sample, "--json", "--no-cache", cwd=scratch))
     assert found["recommendations"][0]["kind"] == "cuda_graph"
     output(gpuscope, "report", sample, "-o", "report.html", cwd=scratch)
     assert "Capture CUDA graphs" in (scratch / "report.html").read_text(encoding="utf-8")
     check_dashboard(gpuscope, sample, scratch)
     demo = subprocess.run([gpuscope, "demo"], cwd=scratch, capture_output=True, text=True)
-    assert demo.returncode == 2 and "pip install '.[torch]'" in demo.stderr, demo.stderr
+    assert demo.returncode == 2 and "pip install 'torch>=" in demo.stderr, demo.stderr
 
 
 if __name__ == "__main__":

@@ -1,6 +1,7 @@
 """The one exception that users are meant to see."""
 
 import errno
+import shlex
 from os import PathLike
 
 STDIN = "-"  # in the place of a path
@@ -10,6 +11,15 @@ REMEDIES: dict[int | None, str] = {
     errno.ENAMETOOLONG: "Use a shorter name.",
     errno.EMFILE: "Raise the limit with ulimit -n.",
     **dict.fromkeys(FULL_DISK, "Free some space, or use another disk."),
+}
+# As in pyproject.toml.
+EXTRAS = {
+    "dask": ["dask[distributed]>=2025.1"],
+    "green-contexts": ["cuda-bindings>=12.9.8", "cuda-core>=1.0"],
+    "nvml": ["nvidia-ml-py>=12.535"],
+    "tables": ["aiconfigurator-core==0.12.0"],
+    "torch": ["torch>=2.11"],
+    "triton": ["torch>=2.11", "triton>=3.6"],
 }
 
 
@@ -41,8 +51,10 @@ def refuse_stdin_twice(*paths: object) -> None:
         raise InputError(STDIN, "standard input can be read only once", "Save the others to files.")
 
 
-def missing_extra(source: str, package: str, extra: str) -> InputError:
-    """gpuscope is not on PyPI, so the command names the clone and not the package."""
-    return InputError(
-        source, f"{package} is not installed", f"In gpuscope's clone, run: pip install '.[{extra}]'"
-    )
+def install_command(*extras: str) -> str:
+    """Names the packages: gpuscope is not on PyPI, and whoever installed it may have no clone."""
+    return shlex.join(["pip", "install", *(package for extra in extras for package in EXTRAS[extra])])
+
+
+def missing_extra(source: str, package: str, *extras: str) -> InputError:
+    return InputError(source, f"{package} is not installed", f"Run: {install_command(*extras)}")

@@ -40,7 +40,7 @@ def make_partitions(share: float) -> list[tuple[str, int, set[int]]]:
         from gpuscope.collectors.interference.sm_probe import sms_reached
     except ImportError as error:
         # cuda.core's own words name the cuda-bindings that it wants.
-        remedy = missing_extra("green contexts", "cuda-core", "green-contexts,triton").remedy
+        remedy = missing_extra("green contexts", "cuda-core", "green-contexts", "triton").remedy
         raise UnavailableError(f"cuda.core or Triton does not load ({error}). {remedy}") from None
     device = Device(0)
     device.set_current()

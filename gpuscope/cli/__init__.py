@@ -21,6 +21,7 @@ from gpuscope.cli.kernels import kernels
 from gpuscope.cli.plan import plan
 from gpuscope.cli.record import record
 from gpuscope.cli.report import report
+from gpuscope.cli.samples import samples
 from gpuscope.cli.whatif import whatif
 from gpuscope.cli.workload import workload
 from gpuscope.errors import refuse_empty, refuse_stdin_twice
@@ -47,7 +48,7 @@ app = typer.Typer(
 )
 for command in (
     *(analyze, whatif, diff, plan, dashboard, report, export),
-    *(record, doctor, interference, demo, workload, kernels),
+    *(record, doctor, interference, samples, demo, workload, kernels),
 ):
     app.command(cls=_Command)(command)
 

@@ -7,6 +7,7 @@ import pandas as pd
 from rich.console import RenderableType
 
 from gpuscope.deployment.tables.files import data_folder
+from gpuscope.errors import install_command
 from gpuscope.render.terminal import heading, paragraph, table
 from gpuscope.units import count, duration, durations, size, step_name
 
@@ -64,7 +65,7 @@ def touched(experts: pd.DataFrame) -> Iterator[str]:
 def offer_tables(analysis: "Analysis") -> str | None:
     if data_folder() or analysis.recording.on_cpu:
         return None
-    return "The tables extra adds the best measured backend for each shape: pip install '.[tables]'"
+    return f"To see the best measured backend for each shape, run: {install_command('tables')}"
 
 
 def lacks_config(analysis: "Analysis") -> bool:

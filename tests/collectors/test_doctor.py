@@ -88,7 +88,7 @@ def test_without_a_gpu(monkeypatch):
 def test_without_torch(monkeypatch):
     monkeypatch.setitem(sys.modules, "torch", None)
     words = command()
-    assert words.startswith("This machine cannot record") and "'.[torch]'" in words
+    assert words.startswith("This machine cannot record") and "'torch>=" in words
 
 
 def test_a_cuda_core_that_does_not_load_is_not_called_ok(monkeypatch):

@@ -63,7 +63,7 @@ def test_bad_options_are_explained(monkeypatch, arguments, message):
 
 def test_a_missing_extra_gives_the_install_command(monkeypatch):
     monkeypatch.setitem(sys.modules, "triton", None)
-    with pytest.raises(InputError, match=r"triton is not installed.*pip install '\.\[triton\]'"):
+    with pytest.raises(InputError, match=r"triton is not installed.*pip install .* 'triton>="):
         invoke()
 
 

@@ -83,7 +83,7 @@ def test_gpu_settings_that_cannot_work(gpus, changes, message, monkeypatch):
 
 def test_missing_torch_names_the_extra(monkeypatch):
     monkeypatch.setattr(job, "find_spec", lambda package: None)
-    with pytest.raises(InputError, match=r"pip install '\.\[torch\]'"):
+    with pytest.raises(InputError, match="pip install 'torch>="):
         job.plan_job(Settings())
 
 

@@ -13,6 +13,7 @@ from pathlib import Path
 from gpuscope.errors import InputError, refuse_empty
 from gpuscope.readers.files.names import natural, unpacked, without_stage
 from gpuscope.readers.formats import FORMATS
+from gpuscope.samples import samples
 
 _MERGED = re.compile(r"merged-(.+)\.trace\.json(\.gz|\.zst)?")
 _LIKE_A_TRACE = re.compile("|".join(each.names for each in FORMATS))
@@ -52,7 +53,10 @@ def list_files(paths: Sequence[str | PathLike[str]]) -> Listing:
                 graph_captures += [file for file in found if _is_capture(file, given)]
                 found = [file for file in found if not _is_capture(file, given)]
         except FileNotFoundError:
-            raise InputError(given, "there is no such file or folder", "Check the path.") from None
+            remedy = (
+                "`gpuscope samples` copies it into traces/." if given.name in samples() else "Check the path."
+            )
+            raise InputError(given, "there is no such file or folder", remedy) from None
         except (OSError, ValueError) as error:
             raise unreadable(given, error) from None
         if not found and (given / STAGING).is_dir():
