@@ -82,4 +82,6 @@ def main() -> None:
             logger.setLevel(logging.INFO)
             app()
     finally:
-        gc.freeze()  # spares the collection at exit
+        # Spares the collection at exit. Without it, Triton's bindings print 30 lines about leaked objects.
+        if "triton" not in sys.modules:
+            gc.freeze()
