@@ -37,7 +37,9 @@ class _Announcer(event.Listener):  # type: ignore[misc]
         module = started.data["dispatcher"].py_func.__module__ or ""
         if not self.announced and module.startswith("gpuscope."):
             self.announced = True
-            logging.getLogger("gpuscope").info("Compiling gpuscope's inner loops. This happens once.")
+            logging.getLogger("gpuscope").info(
+                "Compiling gpuscope's inner loops. Each is compiled only once."
+            )
 
     def on_end(self, ended: Any) -> None:
         pass

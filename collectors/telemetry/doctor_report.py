@@ -9,10 +9,11 @@ from gpuscope.render.terminal import heading, paragraph, table, text
 from gpuscope.side_format import MachineCosts
 from gpuscope.units import duration
 
+_ANYWAY = "gpuscope can analyse any trace, and record a server or command that has its own torch."
 _VERDICTS = {
     "gpu": "This machine can record GPU runs.",
-    "cpu": "This machine can record CPU runs only. It can analyse traces from any machine.",
-    "nothing": "This machine cannot record. It can analyse traces from any machine.",
+    "cpu": f"This machine can record CPU runs only, with this torch. {_ANYWAY}",
+    "nothing": f"This machine cannot record with this Python. {_ANYWAY}",
 }
 _STYLES = {"ok": "green", "warning": "yellow", "missing": "red"}
 

@@ -211,7 +211,9 @@ class PlanWords:
             f"Step times{where}, {source}",
             ("", *(name.removesuffix("_ms") for name in times)),
             rows,
-            [f"On the data that it was fitted to, its median error is {known}."] * bool(known),
+            ["Attention includes its projections, the head and the small kernels."]
+            * ("attention_ms" in times)
+            + [f"On the data that it was fitted to, its median error is {known}."] * bool(known),
         )
 
 

@@ -44,8 +44,9 @@ def answer(analysis: "Analysis", found: "Serving") -> str:
             opening = "Fuse first" if fusion else "Probably neither"
         else:
             opening = "It turns on your load"
+        split = f"disaggregating {'' if fusion else 'gives '}{speedup(gain.speedup, gain.low, gain.high)}"
         return (
-            f"{opening}: {fusing}, and disaggregating {speedup(gain.speedup, gain.low, gain.high)}, assuming "
+            f"{opening}: {fusing}, and {split}, assuming "
             f"{count(load.requests, 'request')} of {load.input_tokens:,} tokens in and "
             f"{load.output_tokens:,} out. To narrow it, record a few hundred steps while requests arrive."
         )

@@ -33,6 +33,8 @@ def pass_shares(analysis: "Analysis", phase: str) -> str | None:
         return f"As recorded, a {name} is {1 - share:.0%} forward pass and {share:.0%} between passes."
     step_ns = max(analysis.phases.set_index("phase")["unprofiled_ns"][phase], 1)
     inside, outside = (own["unprofiled_critical_ns"][rows].sum() / step_ns for rows in (~between, between))
+    if inside + outside < 0.01:
+        return f"The host in a {name}: under 1% of it, in the pass and between passes."
     return f"The host in a {name}: {inside:.0%} in the forward pass, {outside:.0%} between passes."
 
 

@@ -143,8 +143,13 @@ def _notes(
         yield "The lengths are a guess. Give --input-tokens and --output-tokens, or --arrivals."
     if answer.scores and not asked.has_limits:
         own = today and not (asked.input_tokens or asked.output_tokens)
-        origin = "follow today's latencies" if own else "are a guess"
-        yield f"The limits {origin}, and the answer turns on them. Give --ttft-ms and --tpot-ms."
+        if asked.ttft_ms or asked.tpot_ms:
+            name = "TPOT" if asked.ttft_ms else "TTFT"
+            origin = "follows today's latency" if own else "is a guess"
+            yield f"The {name} limit {origin}, and the answer turns on it. Give --{name.lower()}-ms."
+        else:
+            origin = "follow today's latencies" if own else "are a guess"
+            yield f"The limits {origin}, and the answer turns on them. Give --ttft-ms and --tpot-ms."
     yield from doubts(today) if today else ()
     yield from (*inputs.notes, *(inputs.log.notes if inputs.log else ()), *answer.notes)
     yield from request_notes(setup)

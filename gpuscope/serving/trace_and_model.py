@@ -146,7 +146,10 @@ def _doubts(batches: Floats, prompts: Floats, context: float | None, beaten: boo
             "Check --config, --gpu, --parallel, --precision and --context."
         )
     if not len(prompts):
-        yield "The trace has no prefill step, so the cost model stands in. Record while requests arrive."
+        yield (
+            "The trace has no prefill step of more than one token, so the cost model stands in. "
+            "Record while requests arrive."
+        )
     if not len(batches):
         yield "The trace has no decode step, so the cost model stands in. Record some under your load."
     yield "Step times are the trace's, less an estimate of the profiler's cost. Benchmark results need none."

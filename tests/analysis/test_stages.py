@@ -72,6 +72,7 @@ def test_a_scheduler_is_hidden_only_while_the_gpu_sets_the_pace(overlapped, hidd
     # The last overlapped step has no scheduler beside it.
     assert row["hidden_ns"] / US == pytest.approx(hidden * 7 / 8, abs=hidden / 7.9)
     assert row["critical_ns"] / US == pytest.approx(critical)
+    assert ("decode step: under 1% of it" in repr(result)) == overlapped
     parts = result.stages[["hidden_ns", "waiting_ns", "critical_ns"]].sum(axis=1)
     assert parts.tolist() == pytest.approx(result.stages["time_ns"].tolist(), abs=2)
     assert parts.sum() == pytest.approx(result.phases["step_ns"][0], abs=10)

@@ -1,5 +1,7 @@
 """What someone needs who installed gpuscope and has no clone."""
 
+import subprocess
+import sys
 import tomllib
 from pathlib import Path
 
@@ -38,3 +40,18 @@ def test_install_commands_name_what_the_extras_hold():
         if name != "dev"
     }
     assert plain == EXTRAS
+
+
+def test_a_command_that_loaded_triton_ends_quietly():
+    pytest.importorskip("triton")
+    code = "import triton.language; from gpuscope.cli import main; main()"
+    run = subprocess.run([sys.executable, "-c", code, "--version"], capture_output=True, text=True)
+    assert (run.returncode, run.stderr) == (0, "")
+
+
+def test_a_gain_from_fewer_launches_names_them():
+    sample = samples()["synthetic-moe-decode"]
+    analysis = gpuscope.analyze(gpuscope.load(sample, config=sample / "config.json", context=4096))
+    (int4,) = (each for each in analysis.recommendations if each.kind == "lower_weights")
+    # Two in each of 12 layers.
+    assert "24 kernels that quantise inputs go away" in " ".join(int4.assumptions)

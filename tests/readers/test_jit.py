@@ -22,7 +22,7 @@ scaled.__module__ = __name__ = "gpuscope.loop"
 sys.modules[__name__] = sys.modules["__main__"]
 print(jit(scaled, uses=[settings])(np.arange(3)))
 """
-ANNOUNCEMENT = "Compiling gpuscope's inner loops. This happens once.\n"
+ANNOUNCEMENT = "Compiling gpuscope's inner loops. Each is compiled only once.\n"
 
 
 @pytest.fixture

@@ -107,6 +107,7 @@ def test_thin_evidence_gives_a_wider_range(tmp_path):
 def test_options_win_over_the_run(tmp_path):
     run(tmp_path, device="cpu")
     plan = as_it_runs(tmp_path, input_tokens=2000, kv_tokens=50_000, tpot_ms=70, length_spread=0)
+    assert "The TTFT limit is a guess, and the answer turns on it. Give --ttft-ms." in plan.notes
     assert (plan.input_tokens, plan.layouts.kv_tokens[0], plan.tpot_limit_ms) == (2000, 50_000, 70)
     assert plan.fit.steps.total_ms[1] == pytest.approx(90, rel=0.15)
     assert repr(plan).startswith("[CPU]")

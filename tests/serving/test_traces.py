@@ -86,7 +86,7 @@ def test_a_missing_phase_is_named_or_filled_from_the_cost_model(config):
     with pytest.raises(InputError, match="no decode step"):
         fitted(served([(200, 0)] * 6))
     found = fitted(decodes, config=config())
-    assert found.prompts is None and "no prefill step, so the cost model" in found.notes[1]
+    assert found.prompts is None and "than one token, so the cost model" in found.notes[1]
     # Eight of Qwen3-30B-A3B's experts in each layer take an H100 over a millisecond to read.
     assert "faster than this GPU's peaks" in found.notes[0]
     assert found.model.decode_ms(8, 0).sum() == pytest.approx(0.564, rel=0.1)

@@ -51,8 +51,10 @@ def _facts(move: Move, found: Rescaling) -> Iterator[str]:
     if kernels := sum(each.quantising for each in found.parts):
         ns = sum(each.quantising_ns for each in found.parts)
         yield f"{count(kernels, 'kernel')} that quantise inputs add {duration(ns)}"
-    gone = (each.part for each in found.parts if each.gone and each.part.role is Role.COMMUNICATION)
-    if names := [part.name for part in gone]:
+    gone = [each.part for each in found.parts if each.gone]
+    if kernels := sum(part.kernels for part in gone if part.role is Role.QUANTISE):
+        yield f"{count(kernels, 'kernel')} that quantise inputs go away, with their launches"
+    if names := [part.name for part in gone if part.role is Role.COMMUNICATION]:
         yield f"no {' or '.join(names)} is left"
     if added := move.collectives.get(found.phase):
         source = "the tables" if added.by_table else "the link's usual rate"
