@@ -5,7 +5,8 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from gpuscope.deployment.shape import Attention, Experts, LatentAttention, Mlp, ModelShape
-from gpuscope.readers.inputs.configs import config_file, read_object
+from gpuscope.readers.files.listing import config_file
+from gpuscope.readers.inputs.configs import read_object
 from gpuscope.readers.inputs.configs.keys import Keys
 from gpuscope.readers.inputs.configs.model import language_config, model_shape
 from gpuscope.readers.inputs.tables import explained
