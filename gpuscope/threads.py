@@ -9,7 +9,7 @@ T = TypeVar("T")
 R = TypeVar("R")
 
 # On shorter columns NumPy hardly leaves the GIL, and two threads only take turns.
-_WORTH_A_THREAD = 20_000
+WORTH_A_THREAD = 20_000
 
 
 def cores() -> int:
@@ -35,7 +35,7 @@ def thread_map(function: Callable[[T], R], items: Iterable[T], most: int = 4) ->
 
 def both(here: Callable[[], T], beside: Callable[[], R], rows: int) -> tuple[T, R]:
     """Runs the first on this thread, and the second meanwhile if they work on many `rows`."""
-    if rows < _WORTH_A_THREAD:
+    if rows < WORTH_A_THREAD:
         return here(), beside()
     with ThreadPoolExecutor(1, "gpuscope") as pool:
         other = pool.submit(beside)

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor, as_completed
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from itertools import combinations
 from os import PathLike
@@ -20,6 +21,8 @@ from gpuscope.readers.parsing import parse
 from gpuscope.threads import cores
 from gpuscope.trace import Trace
 from gpuscope.trace.run import Run
+
+_LARGE_BYTES = 1 << 20
 
 
 @dataclass(frozen=True)
@@ -89,7 +92,8 @@ def read_job(
     listing = list_files(paths)
     report = progress or (lambda done, total: None)
     report(done := 0, len(listing.files))
-    pool = ThreadPoolExecutor(min(cores(), 8), "gpuscope-read")
+    large = any(map(_is_large, listing.files))
+    pool = ThreadPoolExecutor(min(cores(), 8) if large else 1, "gpuscope-read")
     try:
         sizes = {
             pool.submit(read_group, each, cache=cache): len(each) for each in group_stages(listing.files)
@@ -101,6 +105,13 @@ def read_job(
     readings = [future.result() for future in sizes]
     job = settle(listing, [reading.account for reading in readings])
     return job, [with_rank(readings[each.account].traces[each.place], each.rank) for each in job.members]
+
+
+def _is_large(file: Path) -> bool:
+    """Small files are read mostly under the GIL, where more threads only get in each other's way."""
+    with suppress(OSError):  # reading it will explain
+        return file.stat().st_size >= _LARGE_BYTES
+    return False
 
 
 def with_rank(trace: Trace, rank: int) -> Trace:

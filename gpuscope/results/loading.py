@@ -14,7 +14,7 @@ from gpuscope.preloading import preload
 from gpuscope.readers.files.listing import config_file, list_files
 from gpuscope.readers.files.unpacking import label, unpacking
 from gpuscope.readers.inputs.metrics_file import metrics_alone
-from gpuscope.threads import thread_map
+from gpuscope.threads import WORTH_A_THREAD, thread_map
 
 if TYPE_CHECKING:
     from gpuscope.deployment.deployment import Deployment
@@ -120,7 +120,9 @@ def _read(
 
         beside, on_cpu = read_beside(job_files), all(map(could_be_cpu_run, traces))
         measured = beside.side.machine_costs
-        ranks = thread_map(lambda trace: build_rank(trace, ruleset, on_cpu, measured), traces, most=8)
+        rows = max(len(trace.ops) + len(trace.calls) + len(trace.spans) for trace in traces)
+        most = 8 if rows >= WORTH_A_THREAD else 1
+        ranks = thread_map(lambda trace: build_rank(trace, ruleset, on_cpu, measured), traces, most)
         del traces
 
     from gpuscope.replay.job import build_job

@@ -176,7 +176,7 @@ def test_nvml_and_routing_show_where_they_were_recorded(library):
 
 def test_a_view_with_no_data_says_how_to_record_it(library):
     assert "gpuscope.record_routing" in words(page(library, "graphed", "moe"))
-    assert "record_shapes=True" in words(page(library, "graphed", "launches"))
+    assert "whose shapes were recorded" in words(page(library, "graphed", "launches"))
     assert "prefill" in words(page(library, "graphed", "layouts", True))
     alone = context_of(run_of(queued([GEMM])))
     assert "gpuscope interference" in words(draw(VIEWS["sharing"], alone))
