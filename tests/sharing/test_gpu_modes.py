@@ -85,7 +85,7 @@ def test_green_contexts_that_overlap_are_refused(calls, monkeypatch):
 
 def test_green_contexts_say_why_cuda_core_does_not_load(calls, monkeypatch):
     monkeypatch.setenv("FAKE_FAULT", "no_bindings")
-    with pytest.raises(InputError, match=r"does not load .*cuda\.core.*green-contexts"):
+    with pytest.raises(InputError, match=r"does not load .*cuda\.core.*pip install .*cuda-core"):
         measure(("green_contexts",))
 
 

@@ -13,7 +13,6 @@ from pathlib import Path
 from gpuscope.errors import InputError, refuse_empty
 from gpuscope.readers.files.names import natural, unpacked, without_stage
 from gpuscope.readers.formats import FORMATS
-from gpuscope.samples import samples
 
 _MERGED = re.compile(r"merged-(.+)\.trace\.json(\.gz|\.zst)?")
 _LIKE_A_TRACE = re.compile("|".join(each.names for each in FORMATS))
@@ -53,6 +52,8 @@ def list_files(paths: Sequence[str | PathLike[str]]) -> Listing:
                 graph_captures += [file for file in found if _is_capture(file, given)]
                 found = [file for file in found if not _is_capture(file, given)]
         except FileNotFoundError:
+            from gpuscope.samples import samples
+
             remedy = (
                 "`gpuscope samples` copies it into traces/." if given.name in samples() else "Check the path."
             )
