@@ -30,8 +30,9 @@ _RECORDED_NAMES = "collectors/recording/environment.py"  # read from any release
 # Of profilers, pip, torchrun, a style sheet and the scripts in benchmarks/.
 _OTHER_TOOLS = """
     --cuda-graph-trace --sample --trace-fork-before-exec --type --force-overwrite --output-format --query-gpu
-    --format --force-reinstall --no-deps --nproc-per-node --help --to- --mark
-    --peer --list --pairs --slack --again --only --rounds --larger --no-hta --keep-network
+    --kernel-trace --format --force-reinstall --no-deps --nproc-per-node --help --to- --mark
+    --peer --list --pairs --slack --again --only --rounds --keep-network
+    --training --decode --nsight --rows --repeats
 """
 _LIBRARY_VARIABLES = ("PYTORCH_", "AITER_", "NCCL_")
 # Passed over only in a paragraph that says so.

@@ -10,12 +10,13 @@ from gpuscope.analysis.timeline import Process
 from gpuscope.trace import Finding
 
 _ENGINES_TIME = "Set the engine's own step time beside the range."
-_NVTX = "Record with nsys profile -t cuda,nvtx, and {marks}."
-_NVTX_MARKS = {
-    "vllm": """start vLLM with --profiler-config '{"profiler":"cuda"}', which marks its steps""",
-    "sglang": "set SGLANG_ENABLE_NVTX_FORWARD=1, which marks SGLang's steps",
+_NVTX = "Record with nsys profile -t cuda,nvtx, and"
+_OWN_MARKS = f"{_NVTX} mark steps with gpuscope.step(phase=...)."
+_ENGINE_MARKS = {
+    "vllm": f"""{_NVTX} start vLLM with --profiler-config '{{"profiler":"cuda"}}'. """
+    "It marks its steps after /start_profile.",
+    "sglang": "SGLang 0.5.23 marks its steps only for torch.profiler: use gpuscope record --server.",
 }
-_OWN_MARKS = "mark steps with gpuscope.step(phase=...)"
 _NSIGHT_CUDA = "record with nsys profile -t cuda, of the process that owns the GPU"
 _NSIGHT = {
     "no_device_work": f"While it serves requests, {_NSIGHT_CUDA}. Only one profiler at a time sees the GPU.",
@@ -25,9 +26,9 @@ _NSIGHT = {
         "Record a shorter window after graph capture, and let nsys stop before the program is killed."
     ),
     "kernels_without_launches": "Synchronise before the capture range starts, as with cudaProfilerStart.",
-    "inferred_phases": _NVTX,
-    "unmarked_steps": f"Check the count of steps. {_NVTX}",
-    "no_steps": f"Take several steps. {_NVTX}",
+    "inferred_phases": "{marks}",
+    "unmarked_steps": "Check the count of steps. {marks}",
+    "no_steps": "Take several steps. {marks}",
     "path_disagrees": "Record every rank. With -t cuda,nvtx,osrt, Nsight Systems shows where a thread waits.",
     "close_verdict": _ENGINES_TIME,
     "unexplained_time": "Record whole steps with nsys profile -t cuda, on a GPU that nothing else uses.",
@@ -65,4 +66,4 @@ def _remedy(finding: Finding, process: Process) -> str:
     own = _BY_FORMAT.get(process.environment.get("format", ""), _BY_ENGINE.get(process.engine, {}))
     if finding.code not in own:
         return finding.remedy
-    return own[finding.code].replace("{marks}", _NVTX_MARKS.get(process.engine, _OWN_MARKS))
+    return own[finding.code].replace("{marks}", _ENGINE_MARKS.get(process.engine, _OWN_MARKS))
