@@ -9,7 +9,7 @@ from typing import TypeVar
 
 T = TypeVar("T")
 
-# numba comes first, as the scan cannot start without it.
+# The scan cannot start without the first.
 _expected = dict.fromkeys(["gpuscope.jit", "gpuscope.results.recording"])
 
 

@@ -15,7 +15,6 @@ def install(site: Path) -> dict[str, str]:
     """The variables under which Python finds it. The source is copied afresh, so an edit needs no packing."""
     project = tomllib.loads((ROOT / "pyproject.toml").read_text())
     for package, folder in project["tool"]["setuptools"]["package-dir"].items():
-        # The copies keep their times, so numba's cache lasts from one command to the next.
         shutil.copytree(
             ROOT / folder,
             site.joinpath(*package.split(".")),

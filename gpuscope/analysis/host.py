@@ -9,7 +9,7 @@ from gpuscope.analysis.arrays import FOREVER, at, groups, named
 from gpuscope.analysis.intervals import Intervals
 from gpuscope.analysis.marks import ANY_MARK
 from gpuscope.analysis.timeline import CallKind, HostCalls, Lane, Timeline
-from gpuscope.jit import in_place
+from gpuscope.jit import loop
 from gpuscope.rules.stages import ENCLOSING
 from gpuscope.trace import MISSING, Ints, Mask, SpanKind, Spans, Trace
 
@@ -113,7 +113,7 @@ def innermost(start: Ints, end: Ints) -> tuple[Ints, Ints, Ints]:
     return pieces[0, :count], pieces[1, :count], pieces[2, :count]
 
 
-@in_place
+@loop
 def _cut(start: Ints, end: Ints, pieces: Ints, stack: Ints) -> int:
     count, depth, now = 0, 0, start[0]
     for row in range(len(start) + 1):

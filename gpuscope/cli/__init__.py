@@ -71,7 +71,7 @@ def _options(
 
 
 def main() -> None:
-    # Importing numba and pandas makes many objects and no garbage, so frequent collection only costs time.
+    # Importing pandas makes many objects and no garbage, so frequent collection only costs time.
     gc.set_threshold(500_000)
     if isinstance(sys.stdout, io.TextIOWrapper):  # a kernel's name need not fit the terminal's encoding
         sys.stdout.reconfigure(errors="backslashreplace")

@@ -2,14 +2,14 @@
 
 import sys
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from enum import StrEnum
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from gpuscope.cli.startup import keep_freed_memory, one_blas_thread, without_extras
+from gpuscope.cli.startup import keep_freed_memory, one_blas_thread, without_arrow
 from gpuscope.preloading import expect
 
 if TYPE_CHECKING:
@@ -81,7 +81,8 @@ def read(
 def only_needing(module: str, no_cache: bool, scheduler: str | None) -> Iterator[None]:
     """Around the reading, for a command that then calls `module`, prints and ends."""
     expect(module)
-    with without_extras(arrow=not no_cache or bool(scheduler)):
+    # Where the cache or Dask may import pyarrow, pandas would find it in one place and not in another.
+    with without_arrow() if no_cache and not scheduler else nullcontext():
         yield
 
 

@@ -23,30 +23,21 @@ def keep_freed_memory() -> None:
             mallopt(option, value)
 
 
-class _Refusal:
-    """To each library, the optional one that `unwanted` names for it seems not to be installed."""
-
-    def __init__(self, unwanted: dict[str, str]) -> None:
-        self._unwanted = unwanted
+class _NoArrow:
+    """To pandas, pyarrow seems not to be installed."""
 
     def find_spec(self, name: str, *_: object) -> None:
-        if name in self._unwanted.values():
+        if name == "pyarrow":
             modules = (frame.f_globals.get("__name__", "") for frame, _ in walk_stack(currentframe()))
             importer = next((each for each in modules if "importlib" not in each and each != __name__), "")
-            if self._unwanted.get(importer.partition(".")[0]) == name:
+            if importer.partition(".")[0] == "pandas":
                 raise ModuleNotFoundError(f"No module named {name!r}", name=name)
 
 
 @contextmanager
-def without_extras(arrow: bool) -> Iterator[None]:
-    """pandas and numba import whatever they could use: pyarrow, at 40 MB, and PyYAML.
-
-    `arrow` says that it may be imported meanwhile, when pandas would find it in one place and not in another.
-    """
-    unwanted = {} if arrow else {"pandas": "pyarrow"}
-    if not os.path.lexists(".numba_config.yaml"):
-        unwanted["numba"] = "yaml"
-    sys.meta_path.insert(0, refusal := _Refusal(unwanted))
+def without_arrow() -> Iterator[None]:
+    """pandas imports pyarrow, at 40 MB, wherever it could use it."""
+    sys.meta_path.insert(0, refusal := _NoArrow())
     try:
         yield
     finally:

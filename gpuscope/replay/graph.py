@@ -9,7 +9,7 @@ import numpy as np
 from gpuscope.analysis.arrays import NEVER, median
 from gpuscope.analysis.matching import Matching
 from gpuscope.analysis.timeline import Timeline
-from gpuscope.jit import in_place
+from gpuscope.jit import loop
 from gpuscope.replay.dependencies import Dependencies
 from gpuscope.replay.device_edges import Typical
 from gpuscope.replay.edges import Edges, Link, Nodes
@@ -115,10 +115,10 @@ def _sort(source: Ints, target: Ints, lag: Ints, times: Ints) -> tuple[Ints, Int
     """Orders the edges depth first. One that would close a cycle, as zero-length ops allow, is dropped."""
     order, floor = np.empty(len(source), np.int64), times.copy()
     work = np.empty((3, len(times)), np.int64), np.empty(len(source), np.int64), np.zeros(len(times), np.int8)
-    return order[: _visit(source, target, lag, times, order, floor, work)], floor
+    return order[: _visit(source, target, lag, times, order, floor, *work)], floor
 
 
-@in_place
+@loop
 def _visit(
     source: Ints,
     target: Ints,
@@ -126,9 +126,10 @@ def _visit(
     times: Ints,
     order: Ints,
     floor: Ints,
-    work: tuple[Ints, Ints, Ints],
+    by_node: Ints,
+    following: Ints,
+    state: Ints,
 ) -> int:
-    by_node, following, state = work
     first, unvisited, stack = by_node[0], by_node[1], by_node[2]
     for node in range(len(times)):
         first[node] = unvisited[node] = -1
@@ -170,7 +171,7 @@ def _forward(order: Ints, source: Ints, target: Ints, lags: Ints, floor: Ints) -
     return times, decided_by
 
 
-@in_place
+@loop
 def _relax(order: Ints, source: Ints, target: Ints, lags: Ints, times: Ints, decided_by: Ints) -> None:
     for place in range(len(order)):
         lag = lags[order[place]]

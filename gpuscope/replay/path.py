@@ -8,7 +8,7 @@ import numpy as np
 from gpuscope.analysis.arrays import at, latest, sum_by
 from gpuscope.analysis.intervals import Intervals
 from gpuscope.analysis.window import Window
-from gpuscope.jit import in_place
+from gpuscope.jit import loop
 from gpuscope.replay.edges import CAUSES, Cause, Link
 from gpuscope.replay.graph import Graph, Schedule
 from gpuscope.trace import MISSING, Int8, Int32, Int64, Ints, Table
@@ -85,7 +85,7 @@ def critical_path(
     return replace(path, rank=at(timeline.ops.rank, path.op, at(timeline.calls.rank, path.call)))
 
 
-@in_place
+@loop
 def _walk(last: Ints, opens: Ints, times: Ints, decided_by: Ints, source: Ints, pieces: Ints) -> int:
     """Follows each stretch back from its last node. What lies before a node with no cause is unexplained.
 

@@ -5,25 +5,17 @@ of requests and not of tokens.
 """
 
 import math
-from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import Any
 
-from gpuscope.jit import jit
+from gpuscope.jit import loop, part
 from gpuscope.serving import records, scheduler, steptime
 from gpuscope.serving.records import CHUNKED, DECODE_ONLY, NONE, PREFILL_ONLY, WHOLE, Records
 from gpuscope.serving.steptime import CONTEXT, DECODE, FIXED, LANE, PAIR, PREFILL, TOKEN
 
 __all__ = ["CHUNKED", "DECODE_ONLY", "PREFILL_ONLY", "WHOLE", "run"]
 
-F = TypeVar("F", bound=Callable[..., Any])
 
-
-def _compiled(function: F) -> F:
-    return jit(function, uses=[records, scheduler, steptime], allocates=False)
-
-
-@_compiled
-def run(
+def _run(
     requests: Records,
     workers: Records,
     entry: int,
@@ -69,7 +61,7 @@ def run(
             released = due
 
 
-@_compiled
+@part
 def _least_loaded(workers: Records, first: int, end: int, turn: int) -> int:
     best = first + turn % (end - first)
     least = workers[best].load
@@ -79,7 +71,7 @@ def _least_loaded(workers: Records, first: int, end: int, turn: int) -> int:
     return best
 
 
-@_compiled
+@part
 def _enqueue(requests: Records, workers: Records, wake: Any, index: int, request: int, now: float) -> None:
     worker = workers[index]
     scheduler.append(requests, worker, request)
@@ -89,7 +81,7 @@ def _enqueue(requests: Records, workers: Records, wake: Any, index: int, request
     _interrupt(worker, wake, index, now)
 
 
-@_compiled
+@part
 def _interrupt(worker: Records, wake: Any, index: int, now: float) -> None:
     """Ends a stride with the step that is under way."""
     if worker.stride > 1:
@@ -99,12 +91,12 @@ def _interrupt(worker: Records, wake: Any, index: int, now: float) -> None:
         wake[index] = max(now, _stride_end(worker))
 
 
-@_compiled
+@part
 def _stride_end(worker: Records) -> Any:
     return worker.began + worker.stride * (worker.step_ms + worker.growth * (worker.stride - 1) / 2)
 
 
-@_compiled
+@part
 def _begin(
     requests: Records, workers: Records, index: int, curves: Any, heaps: Records, wake: Any, now: float
 ) -> None:
@@ -146,7 +138,7 @@ def _begin(
     wake[index] = now + worker.step_ms if tokens else _stride_end(worker)
 
 
-@_compiled
+@part
 def _end_decodes(requests: Records, worker: Records, heaps: Records, now: float) -> int:
     worker.steps += worker.stride
     worker.context += worker.stride * worker.batch * worker.accepted
@@ -159,7 +151,7 @@ def _end_decodes(requests: Records, worker: Records, heaps: Records, now: float)
     return finished
 
 
-@_compiled
+@part
 def _end_prompts(
     requests: Records, workers: Records, owner: int, heaps: Records, sending: int, wake: Any, now: float
 ) -> tuple[int, int]:
@@ -205,3 +197,6 @@ def _end_prompts(
         index = behind
     worker.prompts = 0
     return sent, finished
+
+
+run = loop(_run, uses=(records, scheduler, steptime))

@@ -1,22 +1,15 @@
 """What a simulated worker admits, batches and preempts, given the room in its KV cache."""
 
 import math
-from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import Any
 
-from gpuscope.jit import jit
-from gpuscope.serving import records
+from gpuscope.jit import part
 from gpuscope.serving.records import CHUNKED, DECODE_ONLY, NONE, PREFILL_ONLY, TO_BACK, TO_FRONT, Records
 
-F = TypeVar("F", bound=Callable[..., Any])
 _ROUNDING = 1e-6  # of sums of tokens, which speculation makes fractional
 
 
-def _compiled(function: F) -> F:
-    return jit(function, uses=[records], allocates=False)
-
-
-@_compiled
+@part
 def append(requests: Records, worker: Records, request: int) -> None:
     requests[request].behind, requests[request].prefilled = NONE, NONE
     if worker.head == NONE:
@@ -26,12 +19,12 @@ def append(requests: Records, worker: Records, request: int) -> None:
     worker.tail = request
 
 
-@_compiled
+@part
 def _whole(worker: Records, request: Records) -> Any:
     return request.prompt + (0 if worker.duty == PREFILL_ONLY else request.output)
 
 
-@_compiled
+@part
 def _admit(worker: Records, request: Records) -> bool:
     """An engine that holds anything back wants room for the newcomer's whole answer."""
     if worker.admitted >= worker.max_batch:
@@ -50,13 +43,13 @@ def _admit(worker: Records, request: Records) -> bool:
     return True
 
 
-@_compiled
+@part
 def release(worker: Records, request: Records) -> None:
     worker.admitted -= 1
     worker.reserved -= _whole(worker, request)
 
 
-@_compiled
+@part
 def start_decoding(requests: Records, worker: Records, heaps: Records, index: int) -> None:
     request = requests[index]
     steps = math.ceil((request.output - request.made) / worker.accepted - _ROUNDING)
@@ -67,7 +60,7 @@ def start_decoding(requests: Records, worker: Records, heaps: Records, index: in
     worker.context += request.prompt + request.made
 
 
-@_compiled
+@part
 def stop_decoding(requests: Records, worker: Records, heaps: Records) -> int:
     """Takes the request at the top of the heap out of the batch."""
     index = pop(heaps, worker.heap, worker.batch)
@@ -80,7 +73,7 @@ def stop_decoding(requests: Records, worker: Records, heaps: Records) -> int:
     return index
 
 
-@_compiled
+@part
 def steps_of_room(worker: Records) -> Any:
     """Until the batch outgrows the KV cache. A request alone always goes on."""
     if worker.held_back == 1 or worker.admitted == 1 or not worker.batch:
@@ -88,7 +81,7 @@ def steps_of_room(worker: Records) -> Any:
     return (worker.kv_tokens + _ROUNDING - worker.context - worker.filling) / (worker.batch * worker.accepted)
 
 
-@_compiled
+@part
 def preempt(requests: Records, worker: Records, heaps: Records) -> None:
     """The newest request gives up its KV cache: one that is in mid-prompt, or else one that decodes."""
     index, newest = worker.head, NONE
@@ -115,7 +108,7 @@ def preempt(requests: Records, worker: Records, heaps: Records) -> None:
     requests[newest].preemptions += 1
 
 
-@_compiled
+@part
 def take_caches(requests: Records, worker: Records, heaps: Records, now: float) -> None:
     """A decode worker admits requests whose KV cache was computed elsewhere, or was kept on the host."""
     while worker.head != NONE and not _recomputes(worker, requests[worker.head]):
@@ -130,12 +123,12 @@ def take_caches(requests: Records, worker: Records, heaps: Records, now: float) 
     worker.full = worker.head != NONE or worker.admitted >= worker.max_batch
 
 
-@_compiled
+@part
 def _recomputes(worker: Records, request: Records) -> Any:
     return request.preemptions > 0 and worker.requeue == TO_FRONT
 
 
-@_compiled
+@part
 def take_prompts(requests: Records, worker: Records, admitting: bool) -> tuple[int, float, float]:
     """The next step's prompt tokens, those of its busiest lane, and their query-key pairs."""
     room, index, tokens, longest, pairs = worker.budget * worker.lanes, worker.head, 0, 0, 0.0
@@ -158,7 +151,7 @@ def take_prompts(requests: Records, worker: Records, admitting: bool) -> tuple[i
     return tokens, max(longest, tokens / worker.lanes), pairs
 
 
-@_compiled
+@part
 def push(heaps: Records, base: int, size: int, key: float, request: int) -> None:
     while size and heaps[base + (size - 1) // 2].key > key:
         heaps[base + size] = heaps[base + (size - 1) // 2]
@@ -166,7 +159,7 @@ def push(heaps: Records, base: int, size: int, key: float, request: int) -> None
     heaps[base + size].key, heaps[base + size].request = key, request
 
 
-@_compiled
+@part
 def pop(heaps: Records, base: int, size: int) -> int:
     least: int = heaps[base].request
     last, place = heaps[base + size - 1], 0

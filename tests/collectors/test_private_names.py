@@ -139,4 +139,7 @@ def test_private_names_stay_in_their_two_files():
         for part in ("gpuscope", "collectors", "reference_kernels")
         for file in (root / part).rglob("*.py")
     ]
-    assert {file.name for file in files if private.search(file.read_text())} == {"torch_names.py", "jit.py"}
+    assert {file.name for file in files if private.search(file.read_text())} == {
+        "torch_names.py",
+        "compiler.py",
+    }

@@ -47,11 +47,11 @@ def test_help_imports_nothing_heavy():
 
 
 def test_an_analysis_as_json_imports_only_what_it_uses():
+    gpuscope.analyze(samples()["synthetic-moe-decode"])  # compiles the loops, if nothing has yet
     found = imported_by("analyze", samples()["synthetic-moe-decode"], "--json", "--no-cache")
     unused = {"rich", "rapidfuzz", "prometheus_client", "scipy.optimize", "scipy.stats", "http.server"}
     unused |= {f"gpuscope.{name}" for name in ("serving.planner", "serving.simulator", "collectors")}
-    # importtime lists a refused import too, so these are named by a part.
-    unused |= {"pyarrow.lib", "yaml.reader"}
+    unused |= {"numba", "pyarrow.lib"}  # importtime lists a refused import too, so pyarrow is named by a part
     assert "pandas" in found and not found & unused
 
 

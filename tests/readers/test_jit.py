@@ -1,26 +1,29 @@
-"""Compilation happens once, says so, and survives a read-only install or a damaged cache."""
+"""Compilation happens once, says so, and survives a read-only install, a damaged cache or another numba."""
 
 import os
 import subprocess
 import sys
 
+import numpy as np
 import pytest
+
+from gpuscope.jit import compiler, loop, native
 
 LOOP = """
 import logging, sys
 import numpy as np
 import settings
-from gpuscope.jit import jit
+from gpuscope.jit import loop
 
 logging.basicConfig(level=logging.INFO, format="%(message)s")
 FACTOR = settings.FACTOR
 
-def scaled(values):
-    return values * FACTOR
+def scale(values):
+    for at in range(len(values)):
+        values[at] *= FACTOR
 
-scaled.__module__ = __name__ = "gpuscope.loop"
-sys.modules[__name__] = sys.modules["__main__"]
-print(jit(scaled, uses=[settings])(np.arange(3)))
+loop(scale, uses=[settings])(values := np.arange(3))
+print(values, "numba" in sys.modules)
 """
 ANNOUNCEMENT = "Compiling gpuscope's inner loops. Each is compiled only once.\n"
 
@@ -40,57 +43,51 @@ def run(tmp_path):
     return run
 
 
-def test_a_read_only_install_compiles_once_for_each_version(run, tmp_path):
+def test_a_read_only_install_compiles_once_for_each_version_and_then_needs_no_numba(run, tmp_path):
     home = {"XDG_CACHE_HOME": str(tmp_path / "home"), "HOME": str(tmp_path / "home")}
-    assert run(2, **home) == ("[0 2 4]\n", ANNOUNCEMENT)
-    (index,) = (tmp_path / "home").rglob("*.nbi")
-    assert run(3, **home) == ("[0 3 6]\n", ANNOUNCEMENT)
-    index.write_bytes(index.read_bytes()[:40])
-    assert run(3, **home) == ("[0 3 6]\n", ANNOUNCEMENT)
-    assert run(3, **home) == ("[0 3 6]\n", "")
+    assert run(2, **home) == ("[0 2 4] True\n", ANNOUNCEMENT)
+    assert run(3, **home) == ("[0 3 6] True\n", ANNOUNCEMENT)
+    (kept,) = (tmp_path / "home").rglob("*.loop")
+    kept.write_bytes(kept.read_bytes()[:-1])
+    assert run(3, **home) == ("[0 3 6] True\n", ANNOUNCEMENT)
+    assert run(3, **home) == ("[0 3 6] False\n", "")
 
 
 def test_with_no_folder_to_write_to_it_still_runs(run, tmp_path):
     nowhere = str(tmp_path / "loop.py" / "home")
-    assert run(2, XDG_CACHE_HOME=nowhere, HOME=nowhere) == ("[0 2 4]\n", ANNOUNCEMENT)
+    assert run(2, XDG_CACHE_HOME=nowhere, HOME=nowhere) == ("[0 2 4] True\n", ANNOUNCEMENT)
 
 
-WITHOUT = """
-import numba
-from numba.core import caching, cpu, runtime
-{removal}
-from gpuscope.jit import jit
-
-def double(value):
-    return 2 * value
-
-compiled = jit(double, allocates=False)
-{repair}
-print(compiled(21), sum(compiled.stats.cache_hits.values()))
-"""
+def weigh(table, scale, negate, divisor):
+    total = 0.0
+    for row in range(table.shape[0]):
+        for column in range(table.shape[1]):
+            total += table[row, column] * (10 * row + column) * scale
+    return int(-total if negate else total) // divisor
 
 
-# numba uses most of these itself, so they are put back or renamed, as a release would do.
+TABLE = np.arange(24).reshape(4, 6)
+
+
+def test_each_layout_and_type_of_argument_gets_its_own_code():
+    compiled = loop(weigh)
+    for table in (TABLE, TABLE.T, TABLE[::-2, 1::3], TABLE.astype(np.int8), TABLE[:0]):
+        for scalars in ((0.5, True, 2), (np.float64(1.5), np.False_, np.int32(-3))):
+            assert compiled(table, *scalars) == weigh(table.astype(int), *scalars)
+
+
+def test_an_exception_in_compiled_code_is_not_lost():
+    with pytest.raises(RuntimeError, match="weigh raised an exception"):
+        loop(weigh)(TABLE, 0.5, True, 0)
+
+
 @pytest.mark.parametrize(
-    ("removal", "repair"),
-    [
-        ("kind = caching.FunctionCache; del caching.FunctionCache", "caching.FunctionCache = kind"),
-        ("del runtime.rtsys", ""),
-        ("key = caching.Cache._index_key; del caching.Cache._index_key", "caching.Cache._index_key = key"),
-        (
-            "caching.Cache.load_overload = caching.Cache._load_overload; del caching.Cache._load_overload",
-            "compiled.targetctx.refresh()",
-        ),
-        (
-            "del cpu._options_mixin._nrt, cpu._options_mixin.no_cfunc_wrapper",
-            "assert not {'_nrt', 'no_cfunc_wrapper'} & set(compiled.targetoptions)",
-        ),
-    ],
-    ids=["FunctionCache", "rtsys", "_index_key", "_load_overload", "options"],
+    ("module", "name", "value"),
+    [(native, "parameters", lambda arguments: []), (compiler, "_LEAN", {"an_option_that_is_gone": True})],
+    ids=["another way of calling", "no private options"],
 )
-def test_a_private_name_that_numba_lacks_costs_not_even_the_cache(removal, repair, tmp_path):
-    (tmp_path / "loop.py").write_text(WITHOUT.format(removal=removal, repair=repair))
-    environment = os.environ | {"NUMBA_CACHE_DIR": str(tmp_path)}
-    command = [sys.executable, tmp_path / "loop.py"]
-    outputs = [subprocess.check_output(command, env=environment, text=True) for _ in range(2)]
-    assert outputs == ["42 0\n", "42 1\n"]
+def test_code_that_cannot_run_alone_runs_through_numba(module, name, value, monkeypatch, tmp_path):
+    monkeypatch.setattr(module, name, value)
+    monkeypatch.setattr("gpuscope.jit.cache.Entry._folders", lambda self: [tmp_path])
+    assert loop(weigh)(TABLE, 0.5, True, 2) == weigh(TABLE, 0.5, True, 2)
+    assert not list(tmp_path.iterdir())

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from gpuscope.analysis.timeline import ROLES, DeviceOps
-from gpuscope.jit import in_place
+from gpuscope.jit import loop
 from gpuscope.rules import Trait
 from gpuscope.trace import Int64, Ints, Mask, Table
 
@@ -52,7 +52,7 @@ def company(ops: DeviceOps, by_gpu: list[Overlaps], kind: Ints) -> Company:
     return Company(ns, neighbour, alike < _DOMINANT * total)
 
 
-@in_place
+@loop
 def _pair_up(rows: Ints, begin: Ints, finish: Ints, launch: Ints, running: Ints, pairs: Ints) -> int:
     """Counts the pairs, and notes as many as there is room for."""
     count = depth = 0
@@ -74,7 +74,7 @@ def _pair_up(rows: Ints, begin: Ints, finish: Ints, launch: Ints, running: Ints,
     return count
 
 
-@in_place
+@loop
 def _tally(first: Ints, second: Ints, ns: Ints, begin: Ints, sort: Ints, found: Ints) -> None:
     """By op: the union of its overlaps, its longest neighbour, its time with that sort, and with all."""
     union, neighbour, alike, total, longest, reach = 0, 1, 2, 3, 4, 5

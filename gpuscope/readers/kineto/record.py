@@ -7,6 +7,7 @@ loosely: a string then ends only at a quote that is followed by something that c
 import numpy as np
 from numpy.typing import NDArray
 
+from gpuscope.jit import inlined, part
 from gpuscope.readers.kineto.fields import ARGS, ARGUMENT_KEYS, EVENT_KEYS, PHASE, SLOTS, UNKNOWN
 from gpuscope.readers.kineto.tokens import (
     CLOSE_LIST,
@@ -21,8 +22,6 @@ from gpuscope.readers.kineto.tokens import (
     Text,
     bare_end,
     digest,
-    inlined,
-    part,
     peek,
     skip_space,
     string_end,

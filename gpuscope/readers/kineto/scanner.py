@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from gpuscope.jit import jit
+from gpuscope.jit import inlined, loop, part
 from gpuscope.readers import limits
 from gpuscope.readers.kineto import fields, record, tokens
 from gpuscope.readers.kineto.fields import (
@@ -36,8 +36,6 @@ from gpuscope.readers.kineto.tokens import (
     Text,
     decimal,
     digest,
-    inlined,
-    part,
     peek,
     product,
     skip_space,
@@ -61,6 +59,7 @@ class Stop(IntEnum):
 
 
 _NEEDS_MORE, _CLOSED, _FULL, _TOO_DEEP = map(int, Stop)
+_STOPS = len(Stop)
 
 
 @dataclass(frozen=True)
@@ -85,7 +84,8 @@ def scan(data: bytes, position: int = 0, unpadded: bool = False) -> list[Batch]:
         rare, words = np.empty((2 * room, 3), np.int64), np.empty((room, 2), np.int64)
         table = np.empty(2 << room.bit_length(), np.int32)
         found, counts = np.empty((SLOTS, 2), np.int64), np.zeros(ZERO_LAST + 1, np.int64)
-        stop, position = _entry(text, position, unpadded, found, numbers, texts, rare, words, table, counts)
+        ending = _entry(text, position, unpadded, found, numbers, texts, rare, words, table, counts)
+        position, stop = divmod(ending, _STOPS)
         rows = counts[ROWS]
         distinct = [data[start:end] for start, end in words[: counts[WORDS]].tolist()]
         columns = numbers[:, :rows], texts[:, :rows], rare[: counts[RARE]]
@@ -104,7 +104,8 @@ def _scan(
     words: Longs,
     table: Shorts,
     counts: Longs,
-) -> tuple[int, int]:
+) -> int:
+    """Returns where it stopped and why, as one number."""
     for place in range(table.size):
         table[place] = -1
     while True:
@@ -114,11 +115,11 @@ def _scan(
             at += 1
             continue
         if byte == END:
-            return _NEEDS_MORE, at
+            return at * _STOPS + _NEEDS_MORE
         if byte == CLOSE_LIST and not _event_follows(text, at + 1):
-            return _CLOSED, at + 1
+            return (at + 1) * _STOPS + _CLOSED
         if max(counts[ROWS], counts[RARE] // 2, counts[WORDS]) + SLOTS > numbers.shape[1]:
-            return _FULL, at
+            return at * _STOPS + _FULL
         end, loose = BROKEN, False
         if byte == OPEN_OBJECT:
             end = read_record(text, at, found, loose)
@@ -128,15 +129,15 @@ def _scan(
         elif byte == OPEN_LIST and nested_end(text, at, loose) == TOO_DEEP:
             end = TOO_DEEP
         if end == TOO_DEEP:
-            return _TOO_DEEP, at
+            return at * _STOPS + _TOO_DEEP
         if end == UNFINISHED:
-            return _NEEDS_MORE, at
+            return at * _STOPS + _NEEDS_MORE
         if end == BROKEN:
             end = at + 1
             while end < text.size and not event_at(text, end):
                 end += 1
             if end == text.size:
-                return _NEEDS_MORE, at
+                return at * _STOPS + _NEEDS_MORE
             counts[LOST] += 1
         elif found[PHASE, 1]:
             counts[SEEN] += 1
@@ -237,4 +238,4 @@ def _intern(text: Text, start: int, end: int, words: Longs, table: Shorts, count
     return int(index)
 
 
-_entry = jit(_scan, uses=(fields, limits, record, tokens), allocates=False)
+_entry = loop(_scan, uses=(fields, limits, record, tokens))

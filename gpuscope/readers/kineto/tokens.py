@@ -4,16 +4,13 @@ Only `peek` and `word` index the text, and both check the position, so that no i
 scanner read outside its buffer.
 """
 
-from collections.abc import Callable
-from typing import Any, TypeVar, cast
+from typing import Any
 
 import numpy as np
-from numba.extending import register_jitable
 from numpy.typing import NDArray
 
-from gpuscope.jit import lean
+from gpuscope.jit import inlined, part
 
-F = TypeVar("F", bound=Callable[..., Any])
 Text = NDArray[np.uint8]
 
 END = 256  # what `peek` gives outside the text
@@ -29,15 +26,6 @@ _QUOTES, _BACKSLASHES = _ONES * np.uint64(QUOTE), _ONES * np.uint64(BACKSLASH)
 _BYTE_INDEXES = np.uint64(0x0001020304050607)
 _MIXER = np.uint64(0x9E3779B97F4A7C15)
 _FULL = 9 * 10**17  # one more digit could overflow
-
-
-def part(function: F) -> F:
-    """A piece of the scanner. None allocates, and counting references would double their time."""
-    return cast(F, register_jitable(**lean(allocates=False))(function))
-
-
-def inlined(function: F) -> F:
-    return cast(F, register_jitable(**lean(allocates=False), forceinline=True)(function))
 
 
 @inlined
