@@ -8,7 +8,7 @@ import numpy as np
 import pandas as pd
 
 SCHEMA = 1
-_AS_THEY_ARE = frozenset({str, int, bool, type(None)})
+_AS_THEY_ARE = (str, int, type(None))
 
 
 def result_data(result: object) -> dict[str, Any]:
@@ -16,6 +16,8 @@ def result_data(result: object) -> dict[str, Any]:
 
 
 def plain(value: Any) -> Any:
+    if type(value) in _AS_THEY_ARE:
+        return value
     if isinstance(value, pd.DataFrame):
         names, columns = [str(name) for name in value], [_column(column) for _, column in value.items()]
         return [dict(zip(names, row, strict=True)) for row in zip(*columns, strict=True)]
@@ -32,8 +34,8 @@ def plain(value: Any) -> Any:
 
 
 def _column(column: "pd.Series[Any]") -> list[Any]:
-    """A table can have a row for each of many thousand kernels, so the usual cells skip `plain`."""
-    return [
-        cell if type(cell) in _AS_THEY_ARE or (type(cell) is float and math.isfinite(cell)) else plain(cell)
-        for cell in column.to_numpy(object, na_value=math.nan).tolist()
-    ]
+    """A table can have a row for each of many thousand kernels, so the usual columns skip `plain`."""
+    cells: list[Any] = column.to_numpy(object, na_value=None).tolist()
+    if all(issubclass(kind, _AS_THEY_ARE) for kind in set(map(type, cells))):
+        return cells
+    return [cell if type(cell) is float and math.isfinite(cell) else plain(cell) for cell in cells]

@@ -62,13 +62,14 @@ def _call_kinds(trace: Trace, launch: Ints) -> Ints:
     kind[launches] = CallKind.LAUNCH
 
     copy = ops.kind == OpKind.COPY
-    download = named(strings, ops.name, r"-> Pageable")
-    upload = named(strings, ops.name, r"Pageable ->") & (ops.bytes > _STAGED_BYTES)
+    copy_name = np.where(copy, ops.name, MISSING)
+    download = named(strings, copy_name, r"-> Pageable")
+    upload = named(strings, copy_name, r"Pageable ->") & (ops.bytes > _STAGED_BYTES)
     synchronous = at(named(strings, calls.name, r"Memcpy(?!.*Async)"), launch, False)
     # A call that returned before its copy began did not wait, whatever its name.
     waited = at(calls.end, launch) >= ops.start
     # HIP's names do not tell pageable memory from pinned.
-    fetched = named(strings, ops.name, r"-> Host\)") & (at(calls.end, launch) >= ops.end)
+    fetched = named(strings, copy_name, r"-> Host\)") & (at(calls.end, launch) >= ops.end)
     blocks = ((download | upload | synchronous) & waited) | fetched
     kind[launch[copy & blocks & (launch != MISSING)]] = CallKind.BLOCKING_COPY
     blocking = _held_up_copies(trace, launch)

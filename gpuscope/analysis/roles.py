@@ -50,7 +50,8 @@ def assign_roles(
 
     rows = ops.in_order
     line = _Line(ops.role[rows], ops.has(Trait.AUXILIARY)[rows], ops.has(Trait.BACKWARD)[rows])
-    line.find_routers(named(strings, ops.name, r"(?i)top_?k")[rows], ops.stream[rows])
+    sorts = np.where(ops.plays(Role.TOPK), ops.name, MISSING)
+    line.find_routers(named(strings, sorts, r"(?i)top_?k")[rows], ops.stream[rows])
     line.find_plain_attention()
     line.find_sampling(named(strings, ops.name, "^aten::embedding$")[rows])
     line.find_experts()

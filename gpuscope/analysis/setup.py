@@ -7,13 +7,13 @@ from collections.abc import Sequence
 import numpy as np
 
 from gpuscope.analysis.arrays import at, by_key, marked, sum_by
-from gpuscope.analysis.searching import search_all
+from gpuscope.analysis.searching import Names
 from gpuscope.analysis.timeline import ROLES, CallKind, Phase, Timeline
 from gpuscope.deployment.deployment import Deployment
 from gpuscope.deployment.shape import LatentAttention
 from gpuscope.rules import Role, Rules
 from gpuscope.rules.choosing import Facts, Sign, Value
-from gpuscope.trace import MISSING, Ints
+from gpuscope.trace import MISSING, Ints, Mask
 
 _INDUCTOR_KERNEL = re.compile(r"triton_(?:poi|red|per|tem)_")
 _COMPILED_CALL = ("## Call CompiledFxGraph", "Torch-Compiled Region")
@@ -43,7 +43,7 @@ def setup_facts(timeline: Timeline, deployment: Deployment, rules: Rules, rows: 
     engine = deployment.engine.known
     settings = engine.settings if engine else {}
     layers = (
-        _in_text(spans, timeline.strings),
+        _in_text(spans, _on_host(timeline)),
         _in_structure(timeline, rows),
         kernel_facts(timeline, rules, rows),
         _in_text(said, [f"{name}={value}" for name, value in settings.items()]),
@@ -82,33 +82,43 @@ def kernel_facts(timeline: Timeline, rules: Rules, rows: Ints) -> Facts:
     kinds, kind = np.unique(
         ops.name[rows].astype(np.int64) * len(ROLES) + ops.role[rows], return_inverse=True
     )
-    names = np.array([timeline.strings[name].lower() for name in (kinds // len(ROLES)).tolist()], object)
+    names = Names([timeline.strings[name] for name in (kinds // len(ROLES)).tolist()])
     of_role = {str(ROLES[role]): mine for role, mine in by_key(kinds % len(ROLES)).items()}
-    shown: dict[tuple[int, str], Value] = {}
+    shown: dict[str, dict[int, Value]] = defaultdict(dict)
+    undecided: dict[str, Mask] = defaultdict(lambda: np.ones(len(kinds), bool))
     for sign in signs:
         mine = np.arange(len(kinds)) if sign.role is None else of_role.get(sign.role)
         if mine is not None:
-            for place, match in search_all(sign.pattern, names[mine].tolist()):
-                if (key := (int(mine[place]), sign.fact)) not in shown:
-                    shown[key] = _value(sign, match)
+            found = names.found_by(sign.pattern, mine[undecided[sign.fact][mine]])
+            undecided[sign.fact][found] = False
+            shown[sign.fact] |= {place: _value(sign, names.lower[place]) for place in found.tolist()}
     times = sum_by(kind, ops.duration[rows], len(kinds)).tolist()
     ns: dict[str, Counter[Value]] = defaultdict(Counter)
-    for place, fact in sorted(shown):
-        ns[fact][shown[place, fact]] += times[place]
+    for fact, values in shown.items():
+        for place in sorted(values):
+            ns[fact][values[place]] += times[place]
     return {fact: values.most_common(1)[0][0] for fact, values in ns.items()}
+
+
+def _on_host(timeline: Timeline) -> list[str]:
+    """On a CPU, the kernels are operators too."""
+    kernels = {} if timeline.on_cpu else timeline.kernels
+    return [text for name, text in enumerate(timeline.strings) if name not in kernels]
 
 
 def _in_text(signs: Sequence[Sign], lines: Sequence[str]) -> dict[str, Value]:
     text = "\n".join(lines).lower()
     found: dict[str, Value] = {}
     for sign in signs:
-        if sign.fact not in found and (match := sign.pattern.search(text)):
-            found[sign.fact] = _value(sign, match)
+        if sign.fact not in found and sign.pattern.search(text):
+            found[sign.fact] = _value(sign, text)
     return found
 
 
-def _value(sign: Sign, match: re.Match[str]) -> Value:
-    return match.expand(sign.value) if isinstance(sign.value, str) and "\\" in sign.value else sign.value
+def _value(sign: Sign, text: str) -> Value:
+    if isinstance(sign.value, str) and "\\" in sign.value and (match := sign.pattern.search(text)):
+        return match.expand(sign.value)
+    return sign.value
 
 
 def _in_structure(timeline: Timeline, rows: Ints) -> Facts:

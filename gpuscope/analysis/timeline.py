@@ -275,6 +275,13 @@ class Timeline:
         return at(self.calls.of_kind(*kinds), self.ops.launch, False)
 
     @cached_property
+    def named_roles(self) -> Ints:
+        """For each op, the role that its name gives, whatever its place made of it."""
+        roles = np.zeros(len(self.strings), np.int8)
+        roles[list(self.kernels)] = [ROLES.index(kernel.role) for kernel in self.kernels.values()]
+        return roles[self.ops.name]
+
+    @cached_property
     def families(self) -> dict[str, str]:
         """For each kernel's full name, the short one that it shares with its variants."""
         return {self.strings[name]: kernel.short for name, kernel in self.kernels.items()}

@@ -4,6 +4,7 @@ Every private name of numba is used here. A release that lacks one, or that call
 another way, costs only time.
 """
 
+import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -46,7 +47,9 @@ def machine_code(function: Callable[..., Any], arguments: Sequence[Any]) -> byte
     if (
         function.__name__ not in entry.name
         or taken != native.parameters(arguments)
-        or not all(name.startswith("llvm.") for name in outside)
+        or not all(
+            name.startswith("llvm.") or hasattr(math, name) for name in outside
+        )  # the C library has those
     ):
         return None
     entry.name = native.SYMBOL

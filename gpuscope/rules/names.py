@@ -14,6 +14,7 @@ _QUALIFIED = re.compile(r"[A-Za-z_]\w*(?:::\w+)*")
 # Literals, substitutions and float types hold digits that are not the length of an identifier.
 _MANGLED_TOKEN = re.compile(r"L[a-z]n?\d+E|[ST][0-9A-Z]{0,2}_|DF\d+[_b]|D[vB]\d+_|(\d{1,4})")
 _CUTE_DSL = re.compile(r"kernel_cutlass_(?:kernel_)?(.+?)(?:_object_at_|_tensorptr|$)")
+_INDUCTOR = re.compile(r"(triton_(?:poi|red|per|tem)_\w+_)\d+")
 
 # These launch whatever their template argument names, so their own name says little.
 _LAUNCHER = re.compile(
@@ -69,6 +70,12 @@ def find_function(kernel: str) -> Function:
             if not _PLUMBING.fullmatch(argument[0].rpartition("::")[2]):
                 return Function(name, argument[0][:_FUNCTION_LIMIT])
     return Function(name)
+
+
+def unnumbered(function: Function) -> Function:
+    """Inductor numbers the kernels that it generates, and a model can have thousands of one kind."""
+    numbered = _INDUCTOR.fullmatch(function.name)
+    return Function(f"{numbered[1]}0") if numbered else function
 
 
 def split_words(function: Function) -> str:

@@ -5,6 +5,7 @@ from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from functools import cache
 from itertools import chain, count
+from os.path import commonprefix
 
 DISTINCT_WIDTH = 60
 _LONGEST_VARIANT = 36
@@ -43,13 +44,14 @@ def distinct_names(short: Mapping[str, str]) -> dict[str, str]:
 def _partings(family: list[str]) -> Iterator[tuple[str, str]]:
     """Each name, with its word at every fork on the way to it in the tree of the family's words."""
     in_piece = cache(_words)  # the names of a family share nearly all of their arguments
+    shared = max(commonprefix(family).rfind(", "), 0)  # noqa: RUF071 - no fork lies in these arguments
 
     def split(full: str) -> list[str]:
         """A lambda's number says less than the types after it, so it comes last."""
         pieces = _LAMBDA_NUMBER.sub("", full).split(", ")
         return [*chain.from_iterable(map(in_piece, pieces)), *_LAMBDA_NUMBER.findall(full)]
 
-    words = {full: split(full) for full in family}
+    words = {full: split(full[shared:]) for full in family}
     forks: list[tuple[list[str], tuple[str, ...]]] = [(family, ())]
     while forks:
         members, path = forks.pop()

@@ -1,8 +1,9 @@
 import re
 
+import numpy as np
 import pytest
 
-from gpuscope.analysis.searching import search_all
+from gpuscope.analysis.searching import Names
 from gpuscope.rules import load_rules
 
 NAMES = [
@@ -20,10 +21,11 @@ NAMES = [
 
 def test_every_built_in_sign_finds_among_many_names_what_it_finds_in_each():
     names = [f"{name}_{number}" for number in range(340) for name in NAMES]
+    many, places = Names([name.upper() for name in names]), np.arange(1, len(names))
     for sign in load_rules().signs:
         if sign.source == "kernel":
-            expected = [place for place, name in enumerate(names) if sign.pattern.search(name)]
-            assert [place for place, _ in search_all(sign.pattern, names)] == expected
+            expected = [place for place in places if sign.pattern.search(names[place])]
+            assert many.found_by(sign.pattern, places).tolist() == expected
 
 
 @pytest.mark.parametrize(
@@ -31,4 +33,4 @@ def test_every_built_in_sign_finds_among_many_names_what_it_finds_in_each():
     [("(?<![a-z])mla", [1]), (r"quant_kernel(?!\w*dynamic)", [3]), (r"rope\w*_cache", [6])],
 )
 def test_lookaround_and_other_alphabets_still_count_among_many_names(pattern, places):
-    assert [place for place, _ in search_all(re.compile(pattern), NAMES + ["copy"] * 3000)] == places
+    assert Names(NAMES + ["copy"] * 3000).found_by(re.compile(pattern), np.arange(3009)).tolist() == places

@@ -55,6 +55,13 @@ def test_an_analysis_as_json_imports_only_what_it_uses():
     assert "pandas" in found and not found & unused
 
 
+def test_the_request_simulator_runs_without_numba():
+    sample = samples()["cpu-moe-serving"]
+    gpuscope.plan(sample, gpus=2)
+    found = imported_by("plan", sample, "--gpus", "2", "--json")
+    assert "gpuscope.serving.events" in found and "numba" not in found
+
+
 def test_a_scan_can_start_before_pandas_is_imported():
     code = "import sys, gpuscope.results.loading, gpuscope.readers.kineto; print('pandas' in sys.modules)"
     assert subprocess.check_output([sys.executable, "-c", code], text=True) == "False\n"

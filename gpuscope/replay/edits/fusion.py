@@ -184,9 +184,7 @@ def _matches(timeline: Timeline, link: str) -> Mask:
     if link in COLLECTIVES:
         return timeline.moves(link)
     # A GEMM that took its role from its place, as the router's does, is still a GEMM.
-    named_as = np.zeros(len(timeline.strings), np.int8)
-    named_as[list(timeline.kernels)] = [ROLES.index(kernel.role) for kernel in timeline.kernels.values()]
-    gemm = named_as[ops.name] == ROLES.index(Role.DENSE_GEMM)
+    gemm = timeline.named_roles == ROLES.index(Role.DENSE_GEMM)
     mask: Mask = ops.plays(Role(link)) & (~gemm | (link in (Role.DENSE_GEMM, Role.EXPERT_GEMM)))
     return mask
 
