@@ -14,7 +14,7 @@ from typing import IO
 def spawn(
     module: str,
     environment: Mapping[str, str],
-    log: IO[bytes],
+    log: IO[bytes] | int,
     descriptors: Sequence[int] = (),
     own_group: bool = False,
 ) -> tuple["subprocess.Popen[bytes]", Connection]:

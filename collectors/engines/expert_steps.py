@@ -47,7 +47,7 @@ def routed_steps(counts: Ints, files: Sequence[Path], engine: Engine, top_k: int
     ):
         raise ValueError("its buffer ran over. Record fewer steps, or raise the recorder's buffer size")
     layout = sglang_layout(engine.settings)
-    job, traces = readers.read_job(files, False, None)
+    job, traces = readers.read_job(files, False)
     marks = [_marks(trace) for trace in traces]
     if layout.dp > 1 and (len(marks) != layout.gpus or len({len(starts) for starts, _ in marks}) > 1):
         raise ValueError("data-parallel attention needs the same steps from every rank")

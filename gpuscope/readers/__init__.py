@@ -8,13 +8,23 @@ from gpuscope.readers.files.listing import find_files, group_stages, list_files
 from gpuscope.readers.job.claims import Claim
 from gpuscope.readers.job.members import settle
 from gpuscope.readers.job.ranks import assign_ranks
-from gpuscope.readers.loading import Reading, load, read_file, read_group, read_job, with_rank
+from gpuscope.readers.loading import (
+    Reading,
+    any_large,
+    load,
+    read_file,
+    read_group,
+    read_groups,
+    read_job,
+    with_rank,
+)
 from gpuscope.trace.run import Run
 
 __all__ = [
     "Claim",
     "Reading",
     "Run",
+    "any_large",
     "assign_ranks",
     "find_files",
     "group_stages",
@@ -22,6 +32,7 @@ __all__ = [
     "load",
     "read_file",
     "read_group",
+    "read_groups",
     "read_job",
     "settle",
     "with_rank",

@@ -72,45 +72,42 @@ def _are_stages(one: Claim, other: Claim) -> bool:
     return distinct and one.rank == other.rank and not one.is_other_process(other)
 
 
-def load(
-    paths: Sequence[str | PathLike[str]],
-    *,
-    cache: bool = True,
-    progress: Callable[[int, int], None] | None = None,
-) -> Run:
-    """Read files and folders as one job. `progress` is told how many files are done, and of how many."""
+def load(paths: Sequence[str | PathLike[str]], *, cache: bool = True) -> Run:
+    """Read files and folders as one job."""
     with unpacking() as copies:
-        job, traces = read_job(copies.of(paths), cache and not copies.containers, progress)
+        job, traces = read_job(copies.of(paths), cache and not copies.containers)
         named = tuple(replace(trace, source=copies.named(trace.source)) for trace in traces)
         return Run(named, copies.findings(job.findings))
 
 
-def read_job(
-    paths: Sequence[str | PathLike[str]], cache: bool, progress: Callable[[int, int], None] | None
-) -> tuple[JobFiles, list[Trace]]:
+def read_job(paths: Sequence[str | PathLike[str]], cache: bool) -> tuple[JobFiles, list[Trace]]:
     """With a trace for each member."""
     listing = list_files(paths)
-    report = progress or (lambda done, total: None)
-    report(done := 0, len(listing.files))
-    large = any(map(_is_large, listing.files))
-    pool = ThreadPoolExecutor(min(cores(), 8) if large else 1, "gpuscope-read")
-    try:
-        sizes = {
-            pool.submit(read_group, each, cache=cache): len(each) for each in group_stages(listing.files)
-        }
-        for future in as_completed(sizes):
-            report(done := done + sizes[future], len(listing.files))
-    finally:
-        pool.shutdown(wait=False, cancel_futures=True)
-    readings = [future.result() for future in sizes]
+    readings = read_groups(group_stages(listing.files), cache)
     job = settle(listing, [reading.account for reading in readings])
     return job, [with_rank(readings[each.account].traces[each.place], each.rank) for each in job.members]
 
 
-def _is_large(file: Path) -> bool:
+def read_groups(
+    groups: Sequence[Sequence[Path]], cache: bool, done: Callable[[int], None] = lambda files: None
+) -> list[Reading]:
+    """`done` is told how many files are."""
+    done(files := 0)
+    large = any(map(any_large, groups))
+    pool = ThreadPoolExecutor(min(cores(), 8) if large else 1, "gpuscope-read")
+    try:
+        sizes = {pool.submit(read_group, each, cache=cache): len(each) for each in groups}
+        for future in as_completed(sizes):
+            done(files := files + sizes[future])
+    finally:
+        pool.shutdown(wait=False, cancel_futures=True)
+    return [future.result() for future in sizes]
+
+
+def any_large(files: Sequence[Path]) -> bool:
     """Small files are read mostly under the GIL, where more threads only get in each other's way."""
     with suppress(OSError):  # reading it will explain
-        return file.stat().st_size >= _LARGE_BYTES
+        return any(file.stat().st_size >= _LARGE_BYTES for file in files)
     return False
 
 

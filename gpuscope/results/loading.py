@@ -2,19 +2,16 @@
 
 import functools
 from collections.abc import Callable, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from os import PathLike
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from gpuscope import readers
 from gpuscope.errors import InputError, refuse_empty, refuse_stdin_twice
-from gpuscope.preloading import preload
 from gpuscope.readers.files.listing import config_file, list_files
 from gpuscope.readers.files.unpacking import label, unpacking
 from gpuscope.readers.inputs.metrics_file import metrics_alone
-from gpuscope.threads import WORTH_A_THREAD, thread_map
+from gpuscope.replay.local import build_here
 
 if TYPE_CHECKING:
     from gpuscope.deployment.deployment import Deployment
@@ -107,23 +104,10 @@ def _read(
     if scheduler:
         from gpuscope.replay.cluster import build_on_cluster
 
-        ruleset, given = settings()
-        job_files, beside, ranks = build_on_cluster(scheduler, sources, ruleset, cache, progress)
+        job_files, beside, ranks = build_on_cluster(scheduler, sources, settings()[0], cache, progress)
     else:
-        with ThreadPoolExecutor(1) as pool:
-            prepared = pool.submit(preload, then=settings)
-            job_files, traces = readers.read_job(sources, cache, progress)
-            ruleset, given = prepared.result()
-        from gpuscope.analysis.cpu import could_be_cpu_run
-        from gpuscope.readers.inputs.run_folder import read_beside
-        from gpuscope.replay.job import build_rank
-
-        beside, on_cpu = read_beside(job_files), all(map(could_be_cpu_run, traces))
-        measured = beside.side.machine_costs
-        rows = max(len(trace.ops) + len(trace.calls) + len(trace.spans) for trace in traces)
-        most = 8 if rows >= WORTH_A_THREAD else 1
-        ranks = thread_map(lambda trace: build_rank(trace, ruleset, on_cpu, measured), traces, most)
-        del traces
+        job_files, beside, ranks = build_here(sources, lambda: settings()[0], cache, progress)
+    ruleset, given = settings()
 
     from gpuscope.replay.job import build_job
     from gpuscope.results.recording import Recording

@@ -27,12 +27,10 @@ def ranks(run):
     return {trace.source.rpartition("/")[2]: trace.rank for trace in run.traces}
 
 
-def test_ranks_come_in_order_with_progress(folder):
-    seen = []
+def test_ranks_come_in_order(folder):
     files = {f"{name}.json": ranked(rank) for name, rank in zip("abcd", (2, 0, 3, 1), strict=True)}
-    run = load([folder(files)], progress=lambda *counts: seen.append(counts))
+    run = load([folder(files)])
     assert list(ranks(run).items()) == [("b.json", 0), ("d.json", 1), ("a.json", 2), ("c.json", 3)]
-    assert seen == [(done, 4) for done in range(5)]
     assert codes(run) == []
 
 

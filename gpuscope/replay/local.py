@@ -1,0 +1,147 @@
+"""Runs the per-rank work on this machine.
+
+Threads share out large traces. Small ones are read and built mostly under the GIL, so many of those are
+shared with helper processes, which run this module. Traces stay there; only their models come back.
+"""
+
+import os
+import subprocess
+import sys
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack, contextmanager, suppress
+from os import PathLike
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from gpuscope import readers
+from gpuscope.preloading import preload
+from gpuscope.readers.cache import answers
+from gpuscope.readers.files.listing import Listing
+from gpuscope.readers.files.source import NoTraceError
+from gpuscope.readers.job.members import Account, JobFiles
+from gpuscope.threads import WORTH_A_THREAD, cores, thread_map
+
+if TYPE_CHECKING:
+    from gpuscope.readers.inputs.run_folder import Beside
+    from gpuscope.replay.job import TracedRank
+    from gpuscope.rules import Rules
+    from gpuscope.side_format import MachineCosts
+
+# A helper takes about as long to start as this many small traces take to build.
+_TRACES_A_PROCESS = 32
+_MOST_PROCESSES = 8
+
+Seat = tuple[int, int, int]  # a trace's group within a share, its place in that group, and its rank
+
+
+class _Share:
+    """The groups of files that one process reads, and then builds the ranks of."""
+
+    def read(
+        self, groups: list[list[Path]], cache: bool, done: Callable[[int], None] = lambda files: None
+    ) -> list[Account]:
+        self._readings = readers.read_groups(groups, cache, done)
+        return [reading.account for reading in self._readings]
+
+    def without_gpu(self, seats: list[Seat]) -> bool:
+        from gpuscope.analysis.cpu import could_be_cpu_run
+
+        self._traces = [
+            readers.with_rank(self._readings[at].traces[place], rank) for at, place, rank in seats
+        ]
+        del self._readings
+        return all(map(could_be_cpu_run, self._traces))
+
+    def build(self, rules: "Rules", on_cpu: bool, measured: "MachineCosts | None") -> list["TracedRank"]:
+        from gpuscope.replay.job import build_rank
+
+        traces, self._traces = self._traces, []
+        rows = max((len(trace.ops) + len(trace.calls) + len(trace.spans) for trace in traces), default=0)
+        most = 8 if rows >= WORTH_A_THREAD else 1
+        return thread_map(lambda trace: build_rank(trace, rules, on_cpu, measured), traces, most)
+
+
+def build_here(
+    paths: Sequence[str | PathLike[str]],
+    rules: Callable[[], "Rules"],
+    cache: bool,
+    progress: Callable[[int, int], None] | None,
+) -> tuple[JobFiles, "Beside", list["TracedRank"]]:
+    """`rules` is called while the files are read."""
+    listing = readers.list_files(paths)
+    processes = min(cores(), _MOST_PROCESSES, len(listing.files) // _TRACES_A_PROCESS)
+    if processes > 1 and not readers.any_large(listing.files):
+        # Whatever stopped a helper either does not stop this process, or is explained by it.
+        with suppress(EOFError, OSError), ExitStack() as stack:
+            helpers = [stack.enter_context(_helper()) for _ in range(processes - 1)]
+            return _build(listing, helpers, rules, cache, progress)
+    return _build(listing, [], rules, cache, progress)
+
+
+def _build(
+    listing: Listing,
+    helpers: Sequence[Any],
+    rules: Callable[[], "Rules"],
+    cache: bool,
+    progress: Callable[[int, int], None] | None,
+) -> tuple[JobFiles, "Beside", list["TracedRank"]]:
+    own, shares, groups = _Share(), len(helpers) + 1, readers.group_stages(listing.files)
+
+    def ask(method: str, arguments: Callable[[int], tuple[Any, ...]], *own_too: Any) -> list[Any]:
+        for share, helper in enumerate(helpers, 1):
+            helper.send((method, arguments(share)))
+        return [getattr(own, method)(*arguments(0), *own_too), *(helper.recv() for helper in helpers)]
+
+    def done(files: int) -> None:
+        if progress:  # the helpers are taken to keep pace
+            progress(
+                files * len(listing.files) // max(sum(map(len, groups[::shares])), 1), len(listing.files)
+            )
+
+    with ThreadPoolExecutor(1) as pool:
+        prepared = pool.submit(preload, then=rules)
+        read = ask("read", lambda share: (groups[share::shares], cache), done)
+        accounts = [read[group % shares][group // shares] for group in range(len(groups))]
+        if any(not isinstance(error, NoTraceError) for each in accounts for error in each.errors):
+            answers.incomplete.set()  # a helper could set only its own
+        job_files = readers.settle(listing, accounts)
+        ruleset = prepared.result()
+    from gpuscope.readers.inputs.run_folder import read_beside
+
+    beside = read_beside(job_files)
+    seats: list[list[Seat]] = [[] for _ in read]
+    for member in job_files.members:
+        seats[member.account % shares].append((member.account // shares, member.place, member.rank))
+    on_cpu = all(ask("without_gpu", lambda share: (seats[share],)))
+    built = [iter(each) for each in ask("build", lambda _: (ruleset, on_cpu, beside.side.machine_costs))]
+    return job_files, beside, [next(built[member.account % shares]) for member in job_files.members]
+
+
+@contextmanager
+def _helper() -> Iterator[Any]:
+    from gpuscope.workers import spawn
+
+    environment = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path), "OPENBLAS_NUM_THREADS": "1"}
+    process, connection = spawn(__name__, environment, subprocess.DEVNULL)
+    with process, connection:
+        try:
+            yield connection
+        finally:
+            process.kill()
+
+
+def _help() -> None:
+    import gc
+
+    from gpuscope.workers import parent_connection
+
+    gc.disable()
+    share, parent = _Share(), parent_connection()
+    while True:
+        method, arguments = parent.recv()
+        parent.send(getattr(share, method)(*arguments))
+
+
+if __name__ == "__main__":
+    _help()
