@@ -1,7 +1,6 @@
 """Builds one rank's timeline, and joins several."""
 
-from collections.abc import Sequence
-from dataclasses import replace
+from collections import defaultdict
 
 import numpy as np
 
@@ -18,7 +17,7 @@ from gpuscope.analysis.steps import find_steps
 from gpuscope.analysis.timeline import Process, Timeline
 from gpuscope.rules import Kernel, Rules
 from gpuscope.threads import both
-from gpuscope.trace import MISSING, SpanKind, Table, Trace
+from gpuscope.trace import MISSING, Ints, SpanKind, Trace
 
 _TABLES = ("ops", "calls", "steps", "messages", "operators", "frames", "ranges", "spans")
 _TEXT = ("name", "operator", "shapes", "types", "frame", "kernel", "mark", "collective", "group", "members")
@@ -28,6 +27,7 @@ _ROWS = {
     "calls": ("launch",),
     "steps": ("step",),
 }
+_POINTS_INTO = {key: table for table, keys in _ROWS.items() for key in keys}
 
 
 def build_timeline(trace: Trace, rules: Rules) -> Timeline:
@@ -58,29 +58,36 @@ def build_timeline(trace: Trace, rules: Rules) -> Timeline:
     return Timeline({rank: process}, trace.strings, kernels, ops, calls, steps, trace.messages, *lanes)
 
 
-def join(parts: Sequence[Timeline]) -> Timeline:
-    """All ranks in one set of tables, each still on its own clock."""
+def join(parts: list[Timeline]) -> Timeline:
+    """All ranks in one set of tables, each still on its own clock.
+
+    Empties `parts`, so that each column is freed as soon as it is copied.
+    """
     if len(parts) == 1:
-        return parts[0]
-    parts = tell_idle_ranks(parts)
+        return parts.pop()
+    parts[:] = tell_idle_ranks(parts)
     strings = sorted(set().union(*(part.strings for part in parts)))
     index = {text: row for row, text in enumerate(strings)}
-    tables: dict[str, list[Table]] = {name: [] for name in _TABLES}
+    processes = {rank: process for part in parts for rank, process in part.processes.items()}
+    kinds = {name: type(getattr(parts[0], name)) for name in _TABLES}
+    pieces: dict[str, dict[str, list[Ints]]] = {name: defaultdict(list) for name in _TABLES}
     kernels: dict[int, Kernel] = {}
     rows_before = dict.fromkeys(_ROWS, 0)
-    for part in parts:
+    while parts:
+        part = parts.pop(0)
         renamed = np.array([index[text] for text in part.strings], np.int32)
         kernels |= {int(renamed[name]): kernel for name, kernel in part.kernels.items()}
         for name in _TABLES:
-            columns = getattr(part, name).columns()
-            changed = {key: at(renamed, columns[key]) for key in _TEXT if key in columns}
-            for target, keys in _ROWS.items():
-                for key in columns.keys() & keys:
-                    changed[key] = np.where(
-                        columns[key] == MISSING, MISSING, columns[key] + rows_before[target]
-                    )
-            tables[name].append(replace(getattr(part, name), **changed))
+            for key, column in getattr(part, name).columns().items():
+                if key in _TEXT:
+                    column = at(renamed, column)
+                elif key in _POINTS_INTO:
+                    column = np.where(column == MISSING, MISSING, column + rows_before[_POINTS_INTO[key]])
+                pieces[name][key].append(column)
         rows_before = {name: rows + len(getattr(part, name)) for name, rows in rows_before.items()}
-    processes = {rank: process for part in parts for rank, process in part.processes.items()}
-    joined = {name: type(pieces[0]).concat(pieces) for name, pieces in tables.items()}
-    return Timeline(processes, strings, kernels, **joined)  # type: ignore[arg-type]
+        del part
+    joined = {
+        name: kinds[name](**{key: np.concatenate(columns.pop(key)) for key in list(columns)})
+        for name, columns in pieces.items()
+    }
+    return Timeline(processes, strings, kernels, **joined)

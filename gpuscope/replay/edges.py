@@ -13,7 +13,7 @@ import numpy as np
 
 from gpuscope.analysis.timeline import DeviceOps
 from gpuscope.rules import Role, Trait
-from gpuscope.trace import Int8, Int64, Ints, Table
+from gpuscope.trace import Int8, Int32, Int64, Ints, Table
 
 
 class Cause(StrEnum):
@@ -59,13 +59,13 @@ class Link(IntEnum):
 
 @dataclass(frozen=True, eq=False)
 class Edges(Table):
-    source: Int64  # MISSING where an op or call has no edge of this kind
-    target: Int64
+    source: Int32  # MISSING where an op or call has no edge of this kind
+    target: Int32
     lag: Int64
     link: Int8
     cause: Int8  # index into CAUSES
-    op: Int64  # whose time this is: the op that runs, or the one being launched
-    call: Int64
+    op: Int32  # whose time this is: the op that runs, or the one being launched
+    call: Int32
     profiler: Int64  # the part of the lag that is the profiler's; MISSING if none
 
 

@@ -74,16 +74,10 @@ class Graph:
         return self._by_links[links]
 
     def lags_without(self, profiler: float) -> Floats:
-        """A copy of the lags, less so many times the profiler's cost. An analysis asks for a few, often."""
-        if profiler not in self._by_profiler:
-            lag, cost = self.edges.lag, self.edges.profiler.clip(0, self.edges.lag.clip(0))
-            less = np.maximum(lag - profiler * cost, (lag - cost) / 2)
-            self._by_profiler[profiler] = np.where(cost > 0, less, lag)
-        return self._by_profiler[profiler].copy()
-
-    @cached_property
-    def _by_profiler(self) -> dict[float, Floats]:
-        return {}
+        """A copy of the lags, less so many times the profiler's cost."""
+        lags = np.empty(len(self.edges))
+        _take_out(self.edges.lag, self.edges.profiler, float(profiler), lags)
+        return lags
 
     @cached_property
     def _by_links(self) -> dict[tuple[Link, ...], Ints]:
@@ -92,6 +86,13 @@ class Graph:
     @cached_property
     def _ends(self) -> tuple[Ints, Ints]:
         return self.edges.source[self.order], self.edges.target[self.order]
+
+
+@loop
+def _take_out(lag: Ints, profiler: Ints, times: float, left: Floats) -> None:
+    for edge in range(len(lag)):
+        cost = min(profiler[edge], lag[edge])
+        left[edge] = max(lag[edge] - times * cost, (lag[edge] - cost) / 2) if cost > 0 else lag[edge]
 
 
 def assemble(parts: Sequence[Dependencies], timeline: Timeline, matching: Matching) -> Graph:
@@ -113,8 +114,8 @@ def assemble(parts: Sequence[Dependencies], timeline: Timeline, matching: Matchi
 
 def _sort(source: Ints, target: Ints, lag: Ints, times: Ints) -> tuple[Ints, Ints]:
     """Orders the edges depth first. One that would close a cycle, as zero-length ops allow, is dropped."""
-    order, floor = np.empty(len(source), np.int64), times.copy()
-    work = np.empty((3, len(times)), np.int64), np.empty(len(source), np.int64), np.zeros(len(times), np.int8)
+    order, floor = np.empty(len(source), np.int32), times.copy()
+    work = np.empty((3, len(times)), np.int32), np.empty(len(source), np.int32), np.zeros(len(times), np.int8)
     return order[: _visit(source, target, lag, times, order, floor, *work)], floor
 
 
@@ -166,7 +167,7 @@ def _visit(
 
 def _forward(order: Ints, source: Ints, target: Ints, lags: Ints, floor: Ints) -> tuple[Ints, Ints]:
     """Each node comes as soon as its edges allow. A negative lag switches an edge off."""
-    times, decided_by = floor.copy(), np.full(len(floor), -1)
+    times, decided_by = floor.copy(), np.full(len(floor), -1, np.int32)
     _relax(order, source, target, lags, times, decided_by)
     return times, decided_by
 

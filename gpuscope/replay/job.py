@@ -129,11 +129,10 @@ def build_job(
     side: SideTables | None = None,
 ) -> TracedJob:
     """Given an iterator that lets go of the ranks, their own timelines are freed before the graph is made."""
-    timelines, dependencies, stamps = zip(
-        *((r.timeline, r.dependencies, r.stamps) for r in ranks), strict=True
+    timelines, dependencies, stamps = map(
+        list, zip(*((r.timeline, r.dependencies, r.stamps) for r in ranks), strict=True)
     )
     timeline = join(timelines)
-    del timelines
     matching = match_collectives(timeline)
     timeline = shift_clocks(timeline, matching)
     graph = assemble(dependencies, timeline, matching)

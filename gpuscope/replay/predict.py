@@ -60,7 +60,7 @@ class Predictor:
     profiler: float = 1
 
     def replay(self, edits: Sequence[Edit], level: Level = Level.LIKELY, profiler: float = 1) -> Schedule:
-        return self.job.graph.replay(self._costs(edits, level, profiler).lags())
+        return self.job.graph.replay(self.costs(edits, level, profiler).lags())
 
     def time(self, schedule: Schedule) -> Timing:
         window = self.window
@@ -90,7 +90,7 @@ class Predictor:
     def step_ranges(self, edits: Sequence[Edit], likely: Timing, profiled: Timing) -> dict[Phase, StepRange]:
         """Each phase's step without the profiler, after the edits. `profiled` is the same with it."""
         little, much = _PROFILER_RANGE
-        hopeful = self._costs(edits, Level.HIGH, much)
+        hopeful = self.costs(edits, Level.HIGH, much)
         timeline = self.job.timeline
         if not (timeline.on_cpu or any(process.synthetic for process in timeline.processes.values())):
             hopeful.run[:] -= np.minimum(hopeful.run / 2, _MOST_ON_DEVICE_NS)
@@ -155,7 +155,7 @@ class Predictor:
         """Among the lead's steps."""
         return usual_times(self.window)[1]
 
-    def _costs(self, edits: Sequence[Edit], level: Level, profiler: float) -> Costs:
+    def costs(self, edits: Sequence[Edit], level: Level, profiler: float = 1) -> Costs:
         costs = Costs(self.job, level, profiler * self.profiler)
         for edit in sorted(edits, key=lambda edit: edit.stage):
             edit.apply(costs)

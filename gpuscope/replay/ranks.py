@@ -53,10 +53,12 @@ def _join(parts: Sequence[Dependencies], clocks: Sequence[Clock], nodes: Nodes) 
     blocks: list[list[Edges]] = [[] for _ in range(6)]
     ops = calls = extras = 0
     for part, clock in zip(parts, clocks, strict=True):
-        op, call = ops + np.arange(part.nodes.ops), calls + np.arange(part.nodes.calls)
+        op = np.arange(ops, ops + part.nodes.ops, dtype=np.int32)
+        call = np.arange(calls, calls + part.nodes.calls, dtype=np.int32)
         extra = extras + np.arange(len(part.times) - part.nodes.extra)
         node = np.concatenate(
-            (op, nodes.finish(op), nodes.call_start(call), nodes.call_end(call), nodes.extra + extra)
+            (op, nodes.finish(op), nodes.call_start(call), nodes.call_end(call), nodes.extra + extra),
+            dtype=np.int32,
         )
         times[node] = clock(part.times)
         for block, edges in zip(blocks, (*part.regular, part.others), strict=True):

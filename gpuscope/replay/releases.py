@@ -109,8 +109,8 @@ def add_releases(
     spent = np.where(first, 0, np.roll(silences.profiler_to_close[split], 1))
     before = replace(
         edges.take(host),
-        source=source,
-        target=stops[split],
+        source=source.astype(np.int32),
+        target=stops[split].astype(np.int32),
         lag=opens[split] - times[source],
         link=np.full(len(split), Link.BEFORE_WAIT, np.int8),
         profiler=silences.profiler_to_open[split] - spent,

@@ -14,7 +14,7 @@ from gpuscope.analysis.arrays import marked
 from gpuscope.analysis.efficiency.model import Efficiency
 from gpuscope.analysis.imbalance import find_layer_runs
 from gpuscope.errors import InputError
-from gpuscope.replay.costs import Costs, Edit, Level
+from gpuscope.replay.costs import Edit, Level
 from gpuscope.replay.edits.balance import balance_experts, balance_sequences, shorten_peer_waits
 from gpuscope.replay.edits.fusion import find_chains, fuse
 from gpuscope.replay.edits.graphs import capture_graphs, plan_capture
@@ -28,7 +28,7 @@ from gpuscope.replay.predict import Predictor
 from gpuscope.results.recording import Recording
 from gpuscope.results.targets import as_changes, measure_work, plan_move, read_target
 from gpuscope.rules import Role, Trait
-from gpuscope.trace import MISSING, Ints, Mask
+from gpuscope.trace import MISSING, Mask
 
 # A change's kind, with its edit, or with a caveat such as the reason that it has nothing to act on.
 Found = tuple[str, Edit | str]
@@ -113,18 +113,13 @@ class Editor:
             same, option = False, _with_option(Changes(), proposal)
             with suppress(InputError):
                 edits = [edit for _, edit in self.edits(option) if isinstance(edit, Edit)]
+                both = edits, [proposal.edit]
                 same = bool(edits) and all(
-                    np.array_equal(self._lags(edits, level), self._lags([proposal.edit], level))
+                    np.array_equal(*(self.predictor.costs(each, level).lags() for each in both))
                     for level in Level
                 )
             self._whole[proposal] = same
         return self._whole[proposal]
-
-    def _lags(self, edits: Sequence[Edit], level: Level) -> Ints:
-        costs = Costs(self.predictor.job, level, self.predictor.profiler)
-        for edit in edits:
-            edit.apply(costs)
-        return costs.lags()
 
     def _plan_move(self, *asked: Any) -> Move | None:
         target = read_target(self.predictor.job.rules, *asked)

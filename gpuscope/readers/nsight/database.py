@@ -1,5 +1,6 @@
 """An untrusted SQLite file, read into NumPy columns."""
 
+import functools
 import itertools
 import sqlite3
 from collections.abc import Iterator, Mapping
@@ -27,7 +28,7 @@ class Database:
     def __init__(self, path: Path) -> None:
         # `immutable` takes no lock and makes no journal, even for a file in WAL mode.
         self._connection = sqlite3.connect(f"{path.resolve().as_uri()}?mode=ro&immutable=1", uri=True)
-        self._connection.text_factory = lambda raw: printable(raw.decode(errors="replace"))
+        self._connection.text_factory = functools.partial(str, errors="replace")
         self.cut = _is_cut(path)
         # A damaged tree can list its pages over and over. No sound table has this many rows.
         self._most_rows = path.stat().st_size // 6
@@ -53,7 +54,8 @@ class Database:
             ).fetchall()
             # SQLite goes by the statement, so the type beside it is not enough.
             other = {name for _, name, _, sql in listed if not str(sql).upper().startswith("CREATE TABLE")}
-            self._tables = {name for kind, name, page, _ in listed if kind == "table" and page} - other
+            stored = {name for kind, name, page, _ in listed if kind == "table" and page} - other
+            self._tables = set(map(_printable, stored))
         return self._tables
 
     def column_names(self, table: str) -> set[str]:
@@ -63,7 +65,15 @@ class Database:
 
     def rows(self, table: str, *columns: str) -> Iterator[Any]:
         present = self.column_names(table)
-        return self._select(table, [f'"{name}"' if name in present else "null" for name in columns])
+        found = self._select(table, [f'"{name}"' if name in present else "null" for name in columns])
+        return (tuple(map(_printable, row)) for row in found)
+
+    def texts(self, table: str, column: str) -> Iterator[str]:
+        """For a table with many rows, so none is made printable. Anything but text reads as empty."""
+        wanted = f"""case typeof("{column}") when 'text' then "{column}" else '' end"""
+        return itertools.chain.from_iterable(
+            self._select(table, [wanted if column in self.column_names(table) else "''"])
+        )
 
     def integers(self, table: str, *columns: str) -> Columns:
         """Anything but a number reads as -1, or as ABSENT in "start" and "end"."""
@@ -86,7 +96,7 @@ class Database:
         for first in range(0, len(wanted), _IDS_PER_QUERY):
             listed = ",".join(map(str, wanted[first : first + _IDS_PER_QUERY]))
             texts.update(self._select("StringIds", ["id", "value"], f"id in ({listed})"))
-        return {key: text for key, text in texts.items() if isinstance(text, str)}
+        return {key: printable(text) for key, text in texts.items() if isinstance(text, str)}
 
     def _select(self, table: str, expressions: list[str], where: str = "1") -> Iterator[Any]:
         """The rows up to the first page that is damaged or missing."""
@@ -101,6 +111,10 @@ class Database:
             if getattr(error, "sqlite_errorcode", 0) & 0xFF != sqlite3.SQLITE_CORRUPT:
                 raise
             self.damaged.add(table)
+
+
+def _printable(value: Any) -> Any:
+    return printable(value) if isinstance(value, str) else value
 
 
 def _is_cut(path: Path) -> bool:

@@ -1,5 +1,7 @@
 """The timed tables of an export, for all of its processes together."""
 
+import functools
+import itertools
 import re
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -10,7 +12,7 @@ import numpy as np
 from gpuscope.readers.cleaning.assemble import UNNAMED, Strings
 from gpuscope.readers.cleaning.calls import call_name
 from gpuscope.readers.cleaning.operators import looks_like_operator
-from gpuscope.readers.cleaning.text import list_text
+from gpuscope.readers.cleaning.text import list_text, printable
 from gpuscope.readers.nsight.database import ABSENT, Columns, Database
 from gpuscope.trace import MISSING, Calls, Ints, OpKind, Ops, SpanKind, Spans, Table
 
@@ -30,6 +32,11 @@ _MEMORIES = dict(
 _NVTX_RANGES = (59, 60, 70, 71)  # push/pop and start/end, from the API and from NVTXT files
 # What torch's emit_nvtx appends to a name.
 _TORCH_SUFFIX = re.compile(r", (?:(seq)|op_id|sizes) = (?=[-\d\[])")
+_COUNTERS = {
+    re.compile(r", seq = -?\d+"): ", seq = 0",
+    re.compile(r", op_id = -?\d+"): ", op_id = 0",
+    re.compile(r"\], input_op_ids = \[[-\d(), ]*\]$"): "]",
+}
 _SIZES = re.compile(r", sizes = (\[[][\d, ]*\])")
 
 
@@ -97,28 +104,28 @@ class Events:
     def _ranges(self) -> Owned[Spans]:
         rows = self._database.integers("NVTX_EVENTS", "start", "end", "globalTid", "eventType", "textId")
         registered = self._database.strings(rows["textId"])
-        known: dict[tuple[str, bool, str], tuple[int, int, int]] = {}
 
-        def parse(row: tuple[object, int]) -> tuple[int, int, int]:
-            text = row[0] if isinstance(row[0], str) else registered.get(row[1], "")
+        @functools.cache
+        def parse(text: str) -> tuple[int, int, int]:
+            text = printable(text)
             suffix = _TORCH_SUFFIX.search(text)
             if suffix is None:
                 return self.strings.add(text or UNNAMED), SpanKind.ANNOTATION, MISSING
-            sizes = _SIZES.search(text, suffix.start())
-            key = name, has_sequence, shapes = (
-                text[: suffix.start()],
-                bool(suffix[1]),
-                sizes[1] if sizes else "",
-            )
-            if key not in known:
-                # emit_nvtx gives `record_function` ranges the suffix too, but no sequence number.
-                kind = SpanKind.OP if has_sequence or looks_like_operator(name) else SpanKind.ANNOTATION
-                known[key] = self.strings.add(name or UNNAMED), kind, self.strings.add(list_text(shapes))
-            return known[key]
+            name, sizes = text[: suffix.start()], _SIZES.search(text, suffix.start())
+            # emit_nvtx gives `record_function` ranges the suffix too, but no sequence number.
+            kind = SpanKind.OP if suffix[1] or looks_like_operator(name) else SpanKind.ANNOTATION
+            return self.strings.add(name or UNNAMED), kind, self.strings.add(sizes and list_text(sizes[1]))
 
-        parsed = np.fromiter(map(parse, self._database.rows("NVTX_EVENTS", "text", "textId")), (np.int32, 3))
+        # Without their counters the texts repeat, and few need parsing.
+        texts = self._database.texts("NVTX_EVENTS", "text")
+        for counter, zero in _COUNTERS.items():
+            texts = map(functools.partial(counter.sub, zero), texts)
+        parsed = np.fromiter(itertools.chain.from_iterable(map(parse, texts)), np.int32).reshape(-1, 3)
         whole = min(len(parsed), len(rows["start"]))  # damage can stop the two reads at different rows
         parsed, rows = parsed[:whole], {name: column[:whole] for name, column in rows.items()}
+        by_id = np.flatnonzero((parsed[:, 0] == parse("")[0]) & (rows["textId"] >= 0))
+        ids, which = np.unique(rows["textId"][by_id], return_inverse=True)
+        parsed[by_id] = np.reshape([parse(registered.get(each, "")) for each in ids.tolist()], (-1, 3))[which]
         ranges = _on_host(Spans, rows, name=parsed[:, 0], kind=parsed[:, 1], shapes=parsed[:, 2])
         is_range = np.isin(rows["eventType"], _NVTX_RANGES)
         return Owned(ranges.table.take(is_range), ranges.process[is_range])
