@@ -19,6 +19,7 @@ _PLUMBING = re.compile(
     r"|(^|/)(aiter/jit/|torch_guard\.py)"
 )
 _SLICES = r"^aten::(slice|narrow|select|split\w*|chunk|unbind|expand\w*|unfold|diagonal)$"
+_AT_ONCE = 1 << 18  # rows of a lane, which can have millions: its temporary columns would set the peak
 
 
 def describe_host(trace: Trace, calls: HostCalls, rank: int) -> tuple[HostCalls, Lane, Lane]:
@@ -80,11 +81,15 @@ def launched_under(timeline: Timeline, chosen: Mask, any_thread: bool = False) -
 def time_in(lane: Lane, pieces: Lane) -> Ints:
     """For each stretch of the lane, how much of it the pieces on its own thread cover."""
     covered = np.zeros(len(lane), np.int64)
-    wanted = {(pieces.rank[r[0]], pieces.thread[r[0]]): r for r in groups(pieces.rank, pieces.thread)}
-    for rows in groups(lane.rank, lane.thread) if wanted else ():
-        if (mine := wanted.get((lane.rank[rows[0]], lane.thread[rows[0]]))) is not None:
-            union = Intervals.union(pieces.start[mine], pieces.end[mine])
-            covered[rows] = union.overlap(lane.start[rows], lane.end[rows])
+    wanted = {
+        (pieces.rank[rows[0]], pieces.thread[rows[0]]): Intervals.union(pieces.start[rows], pieces.end[rows])
+        for rows in groups(pieces.rank, pieces.thread)
+    }
+    for first in range(0, len(lane), _AT_ONCE) if wanted else ():
+        part = lane.take(slice(first, first + _AT_ONCE))
+        for rows in groups(part.rank, part.thread):
+            if union := wanted.get((part.rank[rows[0]], part.thread[rows[0]])):
+                covered[first + rows] = union.overlap(part.start[rows], part.end[rows])
     return covered
 
 

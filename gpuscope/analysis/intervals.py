@@ -8,8 +8,6 @@ import numpy as np
 from gpuscope.analysis.arrays import at
 from gpuscope.trace import MISSING, Ints
 
-_AT_ONCE = 1 << 17  # so that the temporary columns stay small
-
 
 @dataclass(frozen=True, eq=False)
 class Intervals:
@@ -42,12 +40,8 @@ class Intervals:
         origin, lengths = self.start[0], self.end - self.start
         corners = (np.column_stack((self.start, self.end)).ravel() - origin).astype(float)
         covered = np.repeat(np.append(0.0, np.cumsum(lengths)), 2)[1:-1]
-        found = np.empty(len(start), np.int64)
-        for first in range(0, len(start), _AT_ONCE):
-            rows = slice(first, first + _AT_ONCE)
-            before, by_end = (np.interp(times[rows] - origin, corners, covered) for times in (start, end))
-            found[rows] = by_end - before
-        return found
+        before, by_end = (np.interp(times - origin, corners, covered) for times in (start, end))
+        return np.asarray(by_end - before, np.int64)
 
     def shared(self, other: Self) -> int:
         return int(self.overlap(other.start, other.end).sum())

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from gpuscope.analysis.arrays import at, by_key, marked, sum_by
+from gpuscope.analysis.arrays import at, by_key, marked, named, sum_by
 from gpuscope.analysis.searching import Names
 from gpuscope.analysis.timeline import ROLES, CallKind, Phase, Timeline
 from gpuscope.deployment.deployment import Deployment
@@ -16,7 +16,7 @@ from gpuscope.rules.choosing import Facts, Sign, Value
 from gpuscope.trace import MISSING, Ints, Mask
 
 _INDUCTOR_KERNEL = re.compile(r"triton_(?:poi|red|per|tem)_")
-_COMPILED_CALL = ("## Call CompiledFxGraph", "Torch-Compiled Region")
+_COMPILED_CALL = "^(## Call CompiledFxGraph|Torch-Compiled Region)"
 # Engines compile a few helpers even when eager. A compiled model is back in its code after every operator.
 _LEAST_COMPILED = 0.05
 # By the start of the GPU's name. AMD's is the gfx number, as ROCm reports it: 9.4 is gfx942.
@@ -152,9 +152,8 @@ def _compiled(timeline: Timeline, rows: Ints) -> bool | None:
     generated = np.array([name for name in timeline.kernels if _INDUCTOR_KERNEL.match(text[name])], np.int64)
     if 20 * marked(generated, len(text))[ops.name[rows]].sum() > len(rows):
         return True
-    entered = np.bincount(timeline.operators.name + 1, minlength=len(text) + 1)[1:]
-    compiled = [name for name in np.flatnonzero(entered) if text[name].startswith(_COMPILED_CALL)]
-    if entered[compiled].sum() > _LEAST_COMPILED * entered.sum():
+    entered = timeline.operators.name
+    if named(text, entered, _COMPILED_CALL).sum() > _LEAST_COMPILED * len(entered):
         return True
     # Inside a graph, a compiled model that calls only custom kernels looks like an eager one.
     eager = timeline.launched_by(CallKind.LAUNCH, CallKind.INLINE)[rows]
