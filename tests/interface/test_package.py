@@ -51,6 +51,7 @@ def test_an_analysis_as_json_imports_only_what_it_uses():
     found = imported_by("analyze", samples()["synthetic-moe-decode"], "--json", "--no-cache")
     unused = {"rich", "rapidfuzz", "prometheus_client", "scipy.optimize", "scipy.stats", "http.server"}
     unused |= {f"gpuscope.{name}" for name in ("serving.planner", "serving.simulator", "collectors")}
+    unused |= {"gpuscope.readers.inputs.configs"}
     unused |= {"numba", "pyarrow.lib"}  # importtime lists a refused import too, so pyarrow is named by a part
     assert "pandas" in found and not found & unused
 

@@ -10,7 +10,6 @@ from gpuscope.deployment.facts import Source, stated
 from gpuscope.deployment.parallel import Parallel
 from gpuscope.deployment.precision import PRECISIONS, Precision
 from gpuscope.errors import InputError, refuse_empty
-from gpuscope.readers.inputs.configs import read_config
 from gpuscope.rules import Gpu, Rules
 
 _MOST_CONTEXT = 10**8
@@ -41,6 +40,8 @@ def read_options(options: Options, rules: Rules) -> Deployment:
     )
     if options.config is None:
         return given
+    from gpuscope.readers.inputs.configs import read_config
+
     return given.over(Deployment.of_model(read_config(options.config), Source.OPTION))
 
 

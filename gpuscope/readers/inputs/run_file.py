@@ -10,7 +10,6 @@ from typing import Any
 from gpuscope.deployment.deployment import Deployment, agreed
 from gpuscope.deployment.facts import Source
 from gpuscope.errors import InputError
-from gpuscope.readers.inputs.configs import read_config
 from gpuscope.readers.inputs.run_settings import Workload, deployment_in, workload_in
 from gpuscope.trace import Finding
 
@@ -53,6 +52,8 @@ def read_runs(folders: Sequence[str | PathLike[str]]) -> Runs:
 def _saved_model(folder: Path, run: dict[str, Any], findings: list[Finding]) -> Deployment:
     """The config.json that `record --server` saves."""
     if "engine" in run["environment"] and (file := folder / "config.json").exists():
+        from gpuscope.readers.inputs.configs import read_config
+
         try:
             return Deployment.of_model(read_config(file), Source.CONFIG)
         except InputError as error:

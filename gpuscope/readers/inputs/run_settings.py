@@ -9,7 +9,6 @@ from gpuscope.deployment.engine import Engine, Setting
 from gpuscope.deployment.facts import Fact, Source, stated
 from gpuscope.deployment.parallel import MOST_GPUS, Parallel
 from gpuscope.deployment.precision import FP8, PRECISIONS, Precision
-from gpuscope.readers.inputs.configs import from_run
 
 # SGLang and TensorRT-LLM import vLLM's layers, so vLLM comes last.
 _PACKAGES = {"sglang": "sglang", "trtllm": "tensorrt_llm", "vllm": "vllm"}
@@ -124,6 +123,8 @@ def _vllm_layout(settings: dict[str, Any]) -> Parallel:
 
 
 def _reference_server(run: dict[str, Any]) -> Deployment:
+    from gpuscope.readers.inputs.configs import from_run
+
     model = from_run(run["model"], run["settings"]["dtype"])
     if run["settings"].get("fp8"):
         model = replace(model, precisions=replace(model.precisions, experts=FP8, inputs=FP8))

@@ -1,6 +1,7 @@
 """What a trace says outside its event list. Damage here never costs an event."""
 
 import codecs
+import functools
 import json
 import re
 from dataclasses import dataclass
@@ -16,6 +17,10 @@ _SETTINGS = [
     *("record_shapes", "with_stack", "with_flops", "with_modules", "profile_memory"),
 ]
 _WANTED = [*_SETTINGS, "baseTimeNanoseconds", "deviceProperties", "distributedInfo", "synthetic"]
+_PROPERTIES = (
+    *("name", "uuid", "computeMajor", "computeMinor", "numSms"),
+    *("maxThreadsPerMultiprocessor", "regsPerMultiprocessor", "totalGlobalMem"),
+)
 _WANTED_KEY = re.compile(rf'"({"|".join(_WANTED)})"\s*:\s*')
 _TRAILING_COMMA = re.compile(r",(?=\s*[\]}])")
 _DECODER = json.JSONDecoder(parse_float=Decimal, strict=False)
@@ -103,25 +108,38 @@ def _count(value: object, least: int = 1, bits: int = 31) -> int | None:
 def _devices(listed: object) -> dict[int, Device]:
     devices: dict[int, Device] = {}
     for place, entry in enumerate(listed if isinstance(listed, list) else []):
-        if not isinstance(entry, dict):
-            continue
-        name = entry.get("name")
-        major, minor = _count(entry.get("computeMajor")), _count(entry.get("computeMinor"), least=0)
-        sms, threads = _count(entry.get("numSms")), _count(entry.get("maxThreadsPerMultiprocessor"))
-        if sms is None and threads is not None and threads < 1024:
-            sms, threads = threads, None  # torch 2.13's Python exporter puts the SM count there
-        index = _count(entry.get("id"), least=0)
-        device = Device(
-            name=printable(name).strip() or None if isinstance(name, str) else None,
-            sms=sms,
-            compute_capability=None if major is None or minor is None else (major, minor),
-            threads_per_sm=threads,
-            registers_per_sm=_count(entry.get("regsPerMultiprocessor")),
-            shared_bytes_per_sm=_count(
-                entry.get("sharedMemPerMultiprocessor", entry.get("maxSharedMemoryPerMultiProcessor"))
-            ),
-            memory_bytes=_count(entry.get("totalGlobalMem"), bits=63),
-            uuid=printable(uuid) or None if isinstance(uuid := entry.get("uuid"), str) else None,
-        )
-        devices.setdefault(place if index is None else index, device)
+        if isinstance(entry, dict):
+            index = _count(entry.get("id"), least=0)
+            shared = entry.get("sharedMemPerMultiprocessor", entry.get("maxSharedMemoryPerMultiProcessor"))
+            values = (*map(entry.get, _PROPERTIES), shared)
+            device = _device(*(None if type(each) in (list, dict) else each for each in values))
+            devices.setdefault(place if index is None else index, device)
     return devices
+
+
+@functools.lru_cache(1024, typed=True)
+def _device(
+    name: object,
+    uuid: object,
+    major: object,
+    minor: object,
+    sms: object,
+    threads: object,
+    registers: object,
+    memory: object,
+    shared: object,
+) -> Device:
+    """Every rank lists all the GPUs that it can see, so most come again and again."""
+    major, minor, sms, threads = _count(major), _count(minor, least=0), _count(sms), _count(threads)
+    if sms is None and threads is not None and threads < 1024:
+        sms, threads = threads, None  # torch 2.13's Python exporter puts the SM count there
+    return Device(
+        name=printable(name).strip() or None if isinstance(name, str) else None,
+        sms=sms,
+        compute_capability=None if major is None or minor is None else (major, minor),
+        threads_per_sm=threads,
+        registers_per_sm=_count(registers),
+        shared_bytes_per_sm=_count(shared),
+        memory_bytes=_count(memory, bits=63),
+        uuid=printable(uuid) or None if isinstance(uuid, str) else None,
+    )
