@@ -19,7 +19,8 @@ path = pathlib.Path(sys.argv[1])
 for each in path.iterdir() if path.is_dir() else [path]:
     json.load(each.open())
 """
-_LIBRARIES = "import numba, numpy, pandas"
+# With the compiler, and with only what loads its code.
+_LIBRARIES = ("import numba, numpy, pandas", "import llvmlite.binding, numpy, pandas, typer")
 _HTA = """
 import os, sys
 from hta.trace_analysis import TraceAnalysis
@@ -133,11 +134,17 @@ def cached(bench: Bench) -> Iterator[Ratio]:
     cost(analyze(trace))
     first, second = bench.run(uncached(trace), analyze(trace))
     yield Ratio("Training, the same command again", "seconds", second, "uncached", first, 0.5)
+    # No earlier answer is for these, and each changes as little as an option can.
+    questions = [("--context", str(1000 + number)) for number in range(bench.options.repeats)]
+    rounds = [(cost(analyze(trace, "--no-cache", *each)), cost(analyze(trace, *each))) for each in questions]
+    first, second = map(list, zip(*rounds, strict=True))
+    yield Ratio("Training, another question", "seconds", second, "uncached", first, 0.5)
 
 
 def small(bench: Bench) -> Iterator[Ratio]:
-    base, own = bench.run((sys.executable, "-c", _LIBRARIES), uncached(_SAMPLE))
-    yield Ratio("The synthetic sample", "seconds", own, _LIBRARIES, base, 1.2)
+    *bases, own = bench.run(*((sys.executable, "-c", each) for each in _LIBRARIES), uncached(_SAMPLE))
+    for libraries, base in zip(_LIBRARIES, bases, strict=True):
+        yield Ratio("The synthetic sample", "seconds", own, libraries, base, 1.2)
 
 
 def hta(bench: Bench) -> Iterator[Ratio]:

@@ -33,6 +33,7 @@ def demo(
     """Find a fault planted in the reference MoE server, predict the gain, fix it, and measure."""
     import gpuscope
     from gpuscope.collectors.recording.folder import MANIFEST
+    from gpuscope.reference_kernels.server.job import plan_job
     from gpuscope.reference_kernels.server.run import record, time_in_turns
     from gpuscope.reference_kernels.server.settings import Settings
     from gpuscope.render.demo import finding, outcome
@@ -43,6 +44,7 @@ def demo(
     while os.path.isfile(folder / MANIFEST):  # noqa: PTH113
         folder = Path(f"{output if output.name not in ('', '..') else output.resolve()}-{next(numbers)}")
     faulty, fixed = (Settings(**_WORKLOAD, gc=gc) for gc in ("each-step", "each-step-frozen"))
+    plan_job(faulty)  # refuses a machine without torch, before anything is announced
     progress("Recording a small MoE server with a planted fault.")
     with ended_by_interrupt("rank"):
         record(folder, faulty, stacks=True)

@@ -28,6 +28,15 @@ def test_an_nsight_trace_whose_kernels_end_early(tmp_path):
     assert not re.search(TORCHS_OWN + "|{marks}", " ".join(found.values()))
 
 
+@pytest.mark.parametrize(
+    ("engine", "remedy"),
+    [("sglang", "use gpuscope record --server"), ("vllm", "--profiler-config"), (None, "gpuscope.step")],
+)
+def test_an_nsight_trace_without_steps_is_told_how_its_engine_marks_them(engine, remedy):
+    process = Process(0, "", None, {}, {"format": "nsight"}, False, (), engine)
+    assert remedy in fitted(Finding("no_steps", "", ""), [process]).remedy
+
+
 def test_a_rocprof_trace(tmp_path):
     (file := tmp_path / "results.json").write_bytes(rocprof_results())
     found = remedies(gpuscope.analyze(file))
