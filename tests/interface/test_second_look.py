@@ -36,7 +36,7 @@ def loads(monkeypatch):
 
 
 def kept():
-    return list(cache.folder().glob("*.txt"))
+    return list(cache.folder().glob("*.answer"))
 
 
 def test_only_the_same_question_is_answered_from_the_cache(command, trace, loads):
@@ -95,7 +95,7 @@ def test_of_hidden_folders_only_a_killed_recordings_counts(trace):
 
 
 def test_answers_count_towards_the_bound(monkeypatch):
-    monkeypatch.setattr(cache, "MOST_BYTES", 25)
+    monkeypatch.setattr(cache, "MOST_BYTES", 30)  # each has a checksum too
     for key in "abc":
         answers.remember(key, "0123456789")
     assert len(kept()) == 2

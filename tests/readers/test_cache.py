@@ -5,7 +5,6 @@ import subprocess
 import sys
 from dataclasses import fields
 
-import pyarrow.parquet as pq
 import pytest
 from readers.samples import content, event, kernel, ranked, rows, step, text
 
@@ -60,7 +59,7 @@ def test_a_second_look_gives_the_same_without_parsing(path, reader):
     assert list(map(everything, second)) == list(map(everything, first))
     assert all(content(first[0]).values()) and first[0].findings and first[1].synthetic
     assert reader.parses == 1
-    assert pq.read_metadata(*entries()).num_rows == 2
+    assert len(entries()) == 1
 
 
 def test_an_edit_that_keeps_size_and_time_is_seen(path, reader):
@@ -140,6 +139,15 @@ def test_the_least_recently_used_entry_goes_first(path, reader, monkeypatch):
     for each in (paths[0], paths[2], paths[0]):
         reader(each)
     assert (reader.parses, len(entries()), entry.exists()) == (3, 2, False)
+
+
+def test_many_ranks_do_not_each_look_through_the_cache(path, reader, monkeypatch):
+    trimmed = []
+    monkeypatch.setattr(cache, "_trim", trimmed.append)
+    for rank in range(5):
+        (each := path.with_name(f"{rank}.json")).write_bytes(ranked(rank))
+        reader(each)
+    assert (len(entries()), trimmed) == (5, [cache.folder()])
 
 
 def test_what_a_killed_writer_left_is_removed(path, reader):

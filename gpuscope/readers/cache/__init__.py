@@ -1,8 +1,8 @@
 """Keeps parsed traces in the user's cache folder, so that a second look skips parsing.
 
-An entry's name is `<key>-<checksum><suffix>`. The key covers the file and the code that read it,
-so a stale entry is never found; the checksum covers the entry, so a damaged one is never decoded.
-Entries appear by rename and never change, which makes locks unnecessary.
+An entry is named by a key that covers the file and the code that read it, so a stale one is never
+found. It ends with its checksum, so a damaged one is never decoded.
+Entries appear by rename and are never edited, which makes locks unnecessary.
 """
 
 import functools
@@ -24,6 +24,8 @@ MOST_BYTES = 2 << 30
 _SAMPLE_BYTES = 4 << 20
 CLOCK_STEP_NS = 2 * 10**9  # the coarsest file times in use
 _ABANDONED_S = 3600
+_SUFFIX = ".trace"
+_added: dict[Path, int] = {}  # bytes that this process has stored in a folder since it trimmed that
 
 
 def folder() -> Path:
@@ -33,11 +35,11 @@ def folder() -> Path:
 def cached(path: Path, parse: Callable[[Path], list[Trace]]) -> list[Trace]:
     """Trouble with the cache never fails a read."""
     key = _key(path)
-    if key and (traces := _decoded(fetch(key, ".parquet"))):
+    if key and (traces := _decoded(fetch(key, _SUFFIX))):
         return traces
     traces = parse(path)
     if key and key == _key(path):  # else the profiler is still writing it
-        store(key, ".parquet", lambda: _encoded(traces))
+        store(key, _SUFFIX, lambda: _encoded(traces))
     return traces
 
 
@@ -77,11 +79,11 @@ def code_version() -> bytes:
     return hashlib.sha256(b"\0".join(file.read_bytes() for file in files)).digest()
 
 
-def _name(key: str, suffix: str, data: bytes | memoryview) -> str:
-    return f"{key}-{zlib.crc32(data):08x}{suffix}"
+def _checksum(data: bytes | memoryview) -> bytes:
+    return zlib.crc32(data).to_bytes(4)
 
 
-def _decoded(data: bytes | None) -> list[Trace] | None:
+def _decoded(data: memoryview | None) -> list[Trace] | None:
     if data is not None:
         with suppress(ImportError, OSError, ValueError):  # another pyarrow may have written it
             from gpuscope.readers.cache.parquet import decode
@@ -96,16 +98,14 @@ def _encoded(traces: list[Trace]) -> memoryview:
     return encode(traces)
 
 
-def fetch(key: str, suffix: str) -> bytes | None:
+def fetch(key: str, suffix: str) -> memoryview | None:
     with suppress(OSError, RuntimeError):  # the latter where there is no home folder
-        for entry in folder().glob(f"{key}-*{suffix}"):
-            data = entry.read_bytes()
-            if entry.name != _name(key, suffix, data):
-                entry.unlink()
-                continue
+        entry = folder() / f"{key}{suffix}"
+        stored = memoryview(entry.read_bytes())
+        if stored[-4:] == _checksum(stored[:-4]) and len(stored) > 4:
             with suppress(OSError):
                 os.utime(entry)  # marks it as used
-            return data
+            return stored[:-4]
     return None
 
 
@@ -116,12 +116,16 @@ def store(key: str, suffix: str, encode: Callable[[], bytes | memoryview]) -> No
         handle, spare = tempfile.mkstemp(".part", dir=home)
         try:
             with os.fdopen(handle, "wb") as file:
-                file.write(data := encode())
+                file.writelines((data := encode(), _checksum(data)))
             if len(data) <= MOST_BYTES:
-                Path(spare).replace(home / _name(key, suffix, data))
+                Path(spare).replace(home / f"{key}{suffix}")
         finally:
             Path(spare).unlink(missing_ok=True)
-        _trim(home)
+        # Trimming looks at every entry, which is too slow to do for each of many ranks.
+        _added[home] = _added.get(home, MOST_BYTES) + len(data)
+        if _added[home] > MOST_BYTES // 64:
+            _added[home] = 0
+            _trim(home)
 
 
 def _trim(home: Path) -> None:

@@ -18,7 +18,7 @@ from gpuscope.readers.files.listing import DEEPEST, STAGING, expanded, named_lik
 # Set when a file could not be read: with more memory, more disk or nsys, the answer may differ.
 incomplete = threading.Event()
 
-_SUFFIX = ".txt"
+_SUFFIX = ".answer"
 # What is looked for beside a trace or a config, and in the folders above.
 _BESIDE = re.compile(r"(run|metrics|config|hf_quant_config)\.json|rank.*\.parquet")
 _PACKAGES = ("gpuscope", "aiconfigurator_core")  # the code, the rules and the kernel tables
@@ -38,7 +38,7 @@ def answer_key(question: str, paths: Sequence[Path]) -> str | None:
 
 def recall(key: str) -> str | None:
     data = fetch(key, _SUFFIX)
-    return None if data is None else data.decode(errors="surrogatepass")
+    return None if data is None else str(data, errors="surrogatepass")
 
 
 def remember(key: str, answer: str) -> None:

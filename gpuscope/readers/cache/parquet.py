@@ -4,7 +4,6 @@ Arrays cross as raw buffers, because pyarrow's own conversions import pandas.
 """
 
 import json
-from dataclasses import asdict
 from typing import Any
 
 import numpy as np
@@ -38,7 +37,7 @@ def encode(traces: list[Trace]) -> memoryview:
     return memoryview(sink.getvalue())
 
 
-def decode(data: bytes) -> list[Trace]:
+def decode(data: memoryview) -> list[Trace]:
     file = pq.ParquetFile(pa.BufferReader(data))
 
     def column(name: str) -> Any:  # one at a time, so that only one is ever held twice
@@ -55,8 +54,8 @@ def decode(data: bytes) -> list[Trace]:
 
 def _about(trace: Trace) -> dict[str, Any]:
     return {name: getattr(trace, name) for name in _PLAIN} | {
-        "devices": {index: asdict(device) for index, device in trace.devices.items()},
-        "findings": [asdict(finding) for finding in trace.findings],
+        "devices": {index: vars(device) for index, device in trace.devices.items()},
+        "findings": [vars(finding) for finding in trace.findings],
     }
 
 
