@@ -33,9 +33,9 @@ def plain(value: Any) -> Any:
     return None if value is pd.NA or (isinstance(value, float) and not math.isfinite(value)) else value
 
 
-def _column(column: "pd.Series[Any]") -> list[Any]:
+def _column(column: Any) -> list[Any]:
     """A table can have a row for each of many thousand kernels, so the usual columns skip `plain`."""
     cells: list[Any] = column.to_numpy(object, na_value=None).tolist()
-    if all(issubclass(kind, _AS_THEY_ARE) for kind in set(map(type, cells))):
+    if all(issubclass(kind, _AS_THEY_ARE) and kind is not np.str_ for kind in set(map(type, cells))):
         return cells
     return [cell if type(cell) is float and math.isfinite(cell) else plain(cell) for cell in cells]

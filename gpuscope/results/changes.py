@@ -113,9 +113,9 @@ class Editor:
             same, option = False, _with_option(Changes(), proposal)
             with suppress(InputError):
                 edits = [edit for _, edit in self.edits(option) if isinstance(edit, Edit)]
-                both = edits, [proposal.edit]
+                costs = self.predictor.costs
                 same = bool(edits) and all(
-                    np.array_equal(*(self.predictor.costs(each, level).lags() for each in both))
+                    np.array_equal(costs(edits, level).lags(), costs([proposal.edit], level).lags())
                     for level in Level
                 )
             self._whole[proposal] = same

@@ -52,7 +52,7 @@ class _File:
 def separate(claims: Sequence[Claim]) -> list[list[Claim]]:
     """One list for each capture, oldest first."""
     files = _files(claims)
-    pairs = list(itertools.combinations(files, 2))
+    pairs = [] if _plainly_together(files) else list(itertools.combinations(files, 2))
     if not (apart := [(first, second) for first, second in pairs if _files_apart(first, second)]):
         return [list(claims)]
     rivals: dict[_File, set[_File]] = {file: set() for file in files}
@@ -120,6 +120,15 @@ def _files(claims: Sequence[Claim]) -> list[_File]:
                 cause = f"it joins two recordings of rank {first.rank}"
                 raise InputError(own[0].files[0], cause, "Pass the files of one of them.")
     return files
+
+
+def _plainly_together(files: Sequence[_File]) -> bool:
+    """As in the usual job, which is spared a look at every pair of its ranks."""
+    ranks = [claim.rank for file in files for claim in file.claims]
+    windows = [file.window for file in files if file.window]
+    widest_gap = max((w[0] for w in windows), default=0) - min((w[1] for w in windows), default=0)
+    sides = {file.labels.get("side") for file in files} - {None}
+    return len(set(ranks) - {None}) == len(ranks) and widest_gap <= FAR_NS and len(sides) < 2
 
 
 def _files_apart(first: _File, second: _File) -> bool:
