@@ -323,7 +323,3 @@ class ModelShape:
     def active_parameters(self) -> int:
         """Those that one token is multiplied by."""
         return sum(matrix.active * matrix.inputs * matrix.outputs for _, matrix in self.matrices())
-
-    def cached(self, context: float) -> float:
-        """The elements that a request of this length holds, in the cache and as state."""
-        return sum(mixer.cached * mixer.kept(context) + mixer.state for mixer in self.mixers)

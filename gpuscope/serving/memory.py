@@ -1,5 +1,7 @@
 """What a model and its KV cache take of a worker's memory."""
 
+from gpuscope.deployment.memory import held_cache_bytes
+from gpuscope.deployment.parallel import Parallel
 from gpuscope.deployment.precision import Checkpoint, weight_bytes
 from gpuscope.deployment.shape import ModelShape
 
@@ -10,7 +12,7 @@ def expert_bytes(model: Checkpoint) -> float:
 
 def kv_bytes(model: Checkpoint, tokens: float) -> float:
     """For each token of a request of this length. Windows and states weigh less, the longer it is."""
-    return model.shape.cached(tokens) * model.precisions.cache.bytes / tokens
+    return held_cache_bytes(model, Parallel(), tokens) / tokens
 
 
 def kv_shards(shape: ModelShape) -> int:

@@ -4,6 +4,9 @@ import json
 
 import pytest
 
+from gpuscope.deployment.memory import held_cache_bytes
+from gpuscope.deployment.parallel import Parallel
+from gpuscope.deployment.precision import Checkpoint, Precisions
 from gpuscope.errors import InputError
 from gpuscope.readers.inputs.configs import from_config, from_run, read_config
 
@@ -20,6 +23,10 @@ COMPRESSED = MOE | {
     "compress_ratios": [0, 4, 128, 4, 0],
 }
 CONTEXT = 10_000
+
+
+def cached_elements(shape, context):
+    return held_cache_bytes(Checkpoint(shape, Precisions()), Parallel(), context) / 2
 
 
 @pytest.mark.parametrize(
@@ -39,7 +46,7 @@ CONTEXT = 10_000
 def test_published_models(name, parameters, cached, corpus):
     shape = read_config(corpus / "models" / name).shape
     assert shape.parameters == pytest.approx(parameters, rel=0.003)
-    assert shape.cached(CONTEXT) == cached
+    assert cached_elements(shape, CONTEXT) == cached
 
 
 def test_dbrx_as_the_hub_spells_it():
@@ -47,7 +54,7 @@ def test_dbrx_as_the_hub_spells_it():
     ffn = {"ffn_hidden_size": 10752, "moe_num_experts": 16, "moe_top_k": 4, "moe_jitter_eps": 0}
     shape = from_config(config | {"attn_config": {"kv_n_heads": 8}, "ffn_config": ffn}).shape
     assert shape.parameters == pytest.approx(131.6e9, rel=0.001)
-    assert shape.cached(1) == 40 * 2 * 8 * 128
+    assert cached_elements(shape, 1) == 40 * 2 * 8 * 128
 
 
 def test_nemotron_h_has_one_block_a_layer():
@@ -61,7 +68,7 @@ def test_nemotron_h_has_one_block_a_layer():
     config = MOE | mamba | {"model_type": "nemotron_h", "hybrid_override_pattern": "ME*-", "head_dim": 16}
     shape = from_config(config).shape
     assert [(bool(one.mixer), bool(one.feed_forward)) for one in shape.layers] == [(1, 0), (0, 1)] * 2
-    assert shape.cached(10) == 128 * 32 + 3 * (128 + 2 * 2 * 32) + 10 * 2 * 2 * 16
+    assert cached_elements(shape, 10) == 128 * 32 + 3 * (128 + 2 * 2 * 32) + 10 * 2 * 2 * 16
 
 
 def test_hunyuan_lists_its_sizes_by_layer():
