@@ -59,7 +59,7 @@ def like_the_others(runs: pd.DataFrame) -> pd.DataFrame:
     return pd.DataFrame(found).T
 
 
-def _first_layouts(runs: pd.DataFrame) -> Iterator[tuple[pd.DataFrame, pd.DataFrame]]:
+def first_layouts(runs: pd.DataFrame) -> Iterator[tuple[pd.DataFrame, pd.DataFrame]]:
     """The runs of each system's first colocated layout, and those of its other layouts."""
     for _, system in runs.groupby(SYSTEM, sort=False):
         colocated = system[system.prefill_workers == ""]
@@ -68,7 +68,7 @@ def _first_layouts(runs: pd.DataFrame) -> Iterator[tuple[pd.DataFrame, pd.DataFr
             yield known, system.drop(known.index)
 
 
-def _fitted(splits: Iterable[tuple[pd.DataFrame, pd.DataFrame]], models: Path) -> pd.DataFrame:
+def from_known(splits: Iterable[tuple[pd.DataFrame, pd.DataFrame]], models: Path) -> pd.DataFrame:
     """Each split is the runs of one worker to fit to, with the config, and the runs to predict."""
     return pd.concat(
         points
@@ -80,7 +80,7 @@ def _fitted(splits: Iterable[tuple[pd.DataFrame, pd.DataFrame]], models: Path) -
 def like_the_measured(runs: pd.DataFrame) -> pd.DataFrame:
     """The measured layout at as many clients a decoding worker. `paired` where it ran with the same load."""
     found = {}
-    for known, rest in _first_layouts(runs):
+    for known, rest in first_layouts(runs):
         for index, run in rest.iterrows():
             alike = known[(known[_LENGTHS] == run[_LENGTHS]).all(axis=1)].sort_values("concurrency")
             clients = run.concurrency / int(run.workers.partition("x")[0])
@@ -189,11 +189,11 @@ def main() -> None:
         peer = answered[[f"peer_{time}" for time in TIMES]].set_axis(TIMES, axis=1).dropna()
     predictors = {
         "unmeasured": lambda: unmeasured(runs, options.models),
-        "from_one_layout": lambda: _fitted(_first_layouts(runs), options.models),
+        "from_one_layout": lambda: from_known(first_layouts(runs), options.models),
         "from_own_benchmarks": lambda: from_own_benchmarks(runs),
-        "from_one_run": lambda: _fitted(((own[:1], own[1:]) for own in _colocated(runs)), options.models),
+        "from_one_run": lambda: from_known(((own[:1], own[1:]) for own in _colocated(runs)), options.models),
         "from_one_run_alone": lambda: from_one_run_alone(runs),
-        "from_all_runs": lambda: _fitted(((own, own) for own in _colocated(runs)), options.models),
+        "from_all_runs": lambda: from_known(((own, own) for own in _colocated(runs)), options.models),
     }
     with tempfile.TemporaryDirectory() as scratch:
         folder = options.output or Path(scratch)

@@ -6,7 +6,7 @@ MODELS has a folder with a config.json for each model in the table. The constant
 """
 
 import argparse
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import fields, is_dataclass, replace
 from functools import cache
 from pathlib import Path
@@ -27,6 +27,7 @@ from gpuscope.serving.memory import kv_bytes
 from gpuscope.serving.planner.layouts import MAX_BATCH, Setup
 from gpuscope.serving.planner.pinned import default_budget, default_chunk, pinned_layout
 from gpuscope.serving.simulator import Fleet, simulate
+from gpuscope.serving.steptime import StepModel
 from gpuscope.trace import Floats
 
 # What was believed before any fit, from the kernel tables and from traces. Each may be off by a factor.
@@ -59,7 +60,9 @@ def deployment(config: Path, gpu: str, engine: str, precision: str) -> Deploymen
     return read_options(Options(config, gpu, engine, precision=precision), load_rules())
 
 
-def errors(runs: pd.DataFrame, models: Path, logs: Floats) -> Floats:
+def errors(
+    runs: pd.DataFrame, models: Path, logs: Floats, changed: Callable[[StepModel], StepModel] = replace
+) -> Floats:
     """For each run, the logarithm of predicted over measured: TPOT, then TTFT."""
     constants, found = filled(FITTED, iter(np.exp(logs).tolist())), []
     for key, group in runs.groupby([*_DEPLOYMENT, "input_tokens", "output_tokens"], sort=False):
@@ -68,7 +71,9 @@ def errors(runs: pd.DataFrame, models: Path, logs: Floats) -> Floats:
         system = System(known.served, known.gpu.value, engine, prompt, load.context)
         fleet = _planned(system, prefill, workers, load, int(group.concurrency.max()))
         system = replace(system, constants=constants)
-        pools = (replace(pool, model=expected_steps(system, pool.model.parallel)) for pool in fleet.pools)
+        pools = (
+            replace(pool, model=changed(expected_steps(system, pool.model.parallel))) for pool in fleet.pools
+        )
         fleet = replace(fleet, pools=tuple(pools))
         for row, clients in group.concurrency.items():
             outcome = simulate(fleet, _traffic(load, clients))
@@ -97,6 +102,24 @@ def _planned(system: System, prefill: str, workers: str, load: Load, clients: in
         load=load,
     )
     return (layout if prefill else replace(layout, chunk=default_chunk(setup))).fleet(setup)
+
+
+def weights_of(runs: pd.DataFrame) -> Floats:
+    """The runs of one deployment err together, so they count as fewer."""
+    return runs.groupby(_DEPLOYMENT).tpot_ms.transform("size").to_numpy() ** -0.5
+
+
+def slopes_of(runs: pd.DataFrame, models: Path, logs: Floats, missed: Floats) -> Floats:
+    """Of the errors, which are `missed` here, against each constant's logarithm."""
+    slopes = np.zeros((*missed.shape, len(logs)))
+    for index, (name, _) in enumerate(named(FITTED)):
+        engine = name.partition(".")[0]
+        rows = (runs.engine == engine).to_numpy() | (engine not in SERVING_ENGINES)
+        # Each engine has its own cost of a kernel, and the general one is set to their mean.
+        if rows.any() and name != "rates.kernel_us":
+            nudged = errors(runs[rows], models, logs + _NUDGE * np.eye(len(logs))[index])
+            slopes[rows, :, index] = (nudged - missed[rows]) / _NUDGE
+    return slopes
 
 
 def solved(missed: Floats, slopes: Floats, logs: Floats, weights: Floats) -> Floats:
@@ -129,8 +152,7 @@ def main() -> None:
     parser.add_argument("--rounds", type=int, default=2)
     args = parser.parse_args()
     runs = pd.read_csv(args.table, keep_default_na=False)
-    # The runs of one deployment err together, so they count as fewer.
-    weights = runs.groupby(_DEPLOYMENT).tpot_ms.transform("size").to_numpy() ** -0.5
+    weights = weights_of(runs)
     names, values = zip(*named(FITTED), strict=True)
     logs = np.log(values)
     believed = np.log([value for _, value in named(_BELIEVED)])
@@ -138,14 +160,7 @@ def main() -> None:
     print("As shipped:", summary(runs, missed := errors(runs, args.models, logs)), flush=True)
     for _ in range(args.rounds):
         start, at_start = logs, missed
-        slopes = np.zeros((*missed.shape, len(logs)))
-        for index, name in enumerate(names):
-            engine = name.partition(".")[0]
-            rows = (runs.engine == engine).to_numpy() | (engine not in SERVING_ENGINES)
-            # Each engine has its own cost of a kernel, and the general one is set to their mean.
-            if rows.any() and name != "rates.kernel_us":
-                nudged = errors(runs[rows], args.models, logs + _NUDGE * np.eye(len(logs))[index])
-                slopes[rows, :, index] = (nudged - missed[rows]) / _NUDGE
+        slopes = slopes_of(runs, args.models, logs, missed)
         logs = solved(missed, slopes, logs, weights)
         print("Fitted:", summary(runs, missed := errors(runs, args.models, logs)), flush=True)
     print(*(f"{name} = {value:.3g}" for name, value in zip(names, np.exp(logs), strict=True)), sep="\n")

@@ -158,6 +158,7 @@ def setup_of(asked: Question, inputs: Inputs) -> Setup:
         inputs.engine,
         load,
         speculation=asked.speculation,
+        speculated=evidence.speculated,
     )
 
 

@@ -216,3 +216,15 @@ def test_with_no_config_the_range_widens_past_the_largest_batch(tmp_path):
     assert near < 1.25 and far > 2
     # A step that grew with the same power of the batch as between the two runs would take 55 ms.
     assert points.tpot_low_ms[1] < 28 * 1.4**2 < points.tpot_high_ms[1]
+
+
+def test_the_range_of_ttft_holds_what_the_fit_missed(tmp_path):
+    # No step times give a TTFT that falls and rises in turn as clients are added.
+    runs = [f"{2**n},1024,256,{(150, 100)[n % 2]},{10 + n}" for n in range(6)]
+    header = "concurrency,input_tokens,output_tokens,ttft_ms,tpot_ms"
+    (path := tmp_path / "runs.csv").write_text("\n".join((header, *runs)))
+    plan = gpuscope.plan(benchmarks=path, concurrency=[2])
+    point, missed = plan.points.iloc[0], plan.fit.ttft_error
+    assert missed > 0.1
+    assert point.ttft_low_ms * (1 + 2 * missed) < point.ttft_ms < point.ttft_high_ms / (1 + 2 * missed)
+    assert point.tpot_high_ms / point.tpot_low_ms < 1.25

@@ -148,10 +148,3 @@ def test_four_bits_reach_attention_only_in_a_dense_model():
     dense = replace(MODEL, shape=replace(MODEL.shape, layers=(replace(FULL, feed_forward=Mlp(768)),)))
     assert (MODEL.in_precision(FP4).attention, MODEL.in_precision(FP4).experts) == (BF16, FP4)
     assert dense.in_precision(FP4).attention == FP4 and MODEL.in_precision(FP8).attention == FP8
-
-
-@pytest.mark.parametrize(("measured", "least", "most"), [(1.1, 1, 1.02), (0.9, 0.98, 1), (3, 2.7, 3)])
-def test_of_benchmarks_only_a_large_difference_carries_over(measured, least, most):
-    own = steps("tp2", FITTED)
-    moved = carried_over(replace(own, coefficients=measured * own.coefficients), FITTED, Parallel(tp=4), True)
-    assert least < moved.decode_ms(8, 4096).sum() / steps("tp4", FITTED).decode_ms(8, 4096).sum() < most

@@ -72,6 +72,7 @@ class Setup:
     engine: str | None = None
     load: Load = field(default_factory=lambda: USUAL_LOAD)
     speculation: Speculation = field(default_factory=Speculation)
+    speculated: bool = False  # so the measured step times hold its gain
 
     @cached_property
     def draws(self) -> list[Self]:
@@ -100,8 +101,10 @@ class Setup:
         """The step times of a worker with this layout."""
         if parallel not in self._sized:
             shards = kv_shards(self.checkpoint.shape) if self.checkpoint else 8
+            # A server that speculates differs from the cost model for a known reason, which stays.
+            in_part = self.calibration.source in TOTALS_ONLY and not self.speculated
             self._sized[parallel] = (
-                carried_over(self.model, self.system, parallel, self.calibration.source in TOTALS_ONLY)
+                carried_over(self.model, self.system, parallel, self.calibration if in_part else None)
                 if self.system
                 else self.model.resized(parallel.gpus, shards)
             )

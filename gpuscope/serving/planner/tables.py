@@ -18,11 +18,14 @@ from gpuscope.serving.steptime import PARTS
 _FRONTIER_LOADS = (0.05, 0.2, 0.4, 0.6, 0.75, 0.85, 0.95)
 # How far past what was measured still counts as inside it.
 _SLACK = 1.25
-# Four in five published runs lie this near to the cost model, and another layout's benchmarks do no better.
-_OTHER_DEPLOYMENT_ERROR = 0.2
+# Four in five published runs lie this near to the cost model, in TTFT and in TPOT. Another layout's
+# benchmarks do little better.
+_OTHER_DEPLOYMENT_ERRORS = (0.6, 0.2)
 # With no cost model a step grows in a straight line past the largest batch measured. If it grew as the
 # square root of the batch instead, it would part from that line by about this much in each doubling.
 _DOUBLING_ERROR = 0.2
+# Four in five normal errors are within this many times their median.
+_FOUR_IN_FIVE = 1.9
 
 LAYOUT_COLUMNS = (
     "name kind gpus goodput low high speedup tokens_per_gpu_s ttft_ms tpot_ms batch extrapolated "
@@ -113,22 +116,26 @@ class Tables:
             outcomes = [self._outcome(draw, layout, *asked) for draw in self.setup.draws]
             ttfts = [point["ttft_ms"], *(float(each.ttft_ms.mean()) for each in outcomes)]
             tpots: list[Any] = [point["tpot_ms"], *(each.mean_tpot_ms for each in outcomes)]
-            error = self._unseen_error(layout, point["batch"])
-            ends = [end for found in (ttfts, tpots) for end in _range(found, error)]
+            errors = self._unseen_errors(layout, point["batch"])
+            ends = [end for pair in map(_range, (ttfts, tpots), errors) for end in pair]
             return point | dict(zip(RANGE_COLUMNS.split(), ends, strict=True))
 
         asked = [*((clients, 0.0) for clients in concurrency), *((0, rate) for rate in rates)]
         return frame(in_parallel(row, asked), f"{POINT_COLUMNS} {RANGE_COLUMNS}")
 
-    def _unseen_error(self, layout: Layout, batch: float) -> float:
-        """What the draws of a fit to benchmarks leave out, as a logarithm."""
+    def _unseen_errors(self, layout: Layout, batch: float) -> list[float]:
+        """What the draws of a fit to benchmarks leave out of TTFT and of TPOT, as logarithms."""
         setup, known = self.setup, self.setup.calibration
         if known.source not in TOTALS_ONLY:
-            return 0
-        # They keep the benchmarked settings, which another deployment seldom does.
-        other = _OTHER_DEPLOYMENT_ERROR * (layout.parallels != (setup.model.parallel,))
+            return [0, 0]
+        if layout.parallels == (setup.model.parallel,):
+            # They hold the fit's miss in TPOT. That in TTFT is larger, and mostly in its queues.
+            errors = _FOUR_IN_FIVE * (known.ttft_error or 0), 0.0
+        else:
+            # They keep the benchmarked settings, which another deployment seldom does.
+            errors = _OTHER_DEPLOYMENT_ERRORS
         beyond = 1 if setup.system else max(batch / (known.largest_batch or math.inf), 1)
-        return math.hypot(other, _DOUBLING_ERROR * math.log2(beyond))
+        return [math.hypot(error, _DOUBLING_ERROR * math.log2(beyond)) for error in errors]
 
     def point(self, layout: Layout, clients: int = 0, rate: float = 0) -> dict[str, Any]:
         outcome = self._outcome(self.setup, layout, clients, rate)
