@@ -10,6 +10,7 @@ import sys
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager, suppress
+from importlib import import_module
 from os import PathLike
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -86,23 +87,29 @@ def _build(
     cache: bool,
     progress: Callable[[int, int], None] | None,
 ) -> tuple[JobFiles, "Beside", list["TracedRank"]]:
-    own, shares, groups = _Share(), len(helpers) + 1, readers.group_stages(listing.files)
+    own, groups = _Share(), readers.group_stages(listing.files)
+    shares: list[list[list[Path]]] = [[] for _ in range(len(helpers) + 1)]
+    places = []  # of each group: its share, and its place in that
+    for number, group in enumerate(groups):
+        share = max(number - _TRACES_A_PROCESS, 0) % len(shares)  # this process has a head start
+        places.append((share, len(shares[share])))
+        shares[share].append(list(group))
 
-    def ask(method: str, arguments: Callable[[int], tuple[Any, ...]], *own_too: Any) -> list[Any]:
-        for share, helper in enumerate(helpers, 1):
-            helper.send((method, arguments(share)))
-        return [getattr(own, method)(*arguments(0), *own_too), *(helper.recv() for helper in helpers)]
+    def ask(method: str, arguments: Sequence[tuple[Any, ...]], *own_too: Any) -> list[Any]:
+        """Each share's answer to its own arguments."""
+        for helper, theirs in zip(helpers, arguments[1:], strict=True):
+            helper.send((method, theirs))
+        return [getattr(own, method)(*arguments[0], *own_too), *(helper.recv() for helper in helpers)]
 
     def done(files: int) -> None:
         if progress:  # the helpers are taken to keep pace
-            progress(
-                files * len(listing.files) // max(sum(map(len, groups[::shares])), 1), len(listing.files)
-            )
+            progress(files * len(listing.files) // own_files, len(listing.files))
 
+    own_files = sum(map(len, shares[0]))
     with ThreadPoolExecutor(1) as pool:
         prepared = pool.submit(preload, then=rules)
-        read = ask("read", lambda share: (groups[share::shares], cache), done)
-        accounts = [read[group % shares][group // shares] for group in range(len(groups))]
+        read = ask("read", [(share, cache) for share in shares], done)
+        accounts = [read[share][place] for share, place in places]
         if any(not isinstance(error, NoTraceError) for each in accounts for error in each.errors):
             answers.incomplete.set()  # a helper could set only its own
         job_files = readers.settle(listing, accounts)
@@ -110,12 +117,13 @@ def _build(
     from gpuscope.readers.inputs.run_folder import read_beside
 
     beside = read_beside(job_files)
-    seats: list[list[Seat]] = [[] for _ in read]
+    seats: list[list[Seat]] = [[] for _ in shares]
     for member in job_files.members:
-        seats[member.account % shares].append((member.account // shares, member.place, member.rank))
-    on_cpu = all(ask("without_gpu", lambda share: (seats[share],)))
-    built = [iter(each) for each in ask("build", lambda _: (ruleset, on_cpu, beside.side.machine_costs))]
-    return job_files, beside, [next(built[member.account % shares]) for member in job_files.members]
+        share, place = places[member.account]
+        seats[share].append((place, member.place, member.rank))
+    on_cpu = all(ask("without_gpu", [(each,) for each in seats]))
+    built = list(map(iter, ask("build", [(ruleset, on_cpu, beside.side.machine_costs)] * len(shares))))
+    return job_files, beside, [next(built[places[member.account][0]]) for member in job_files.members]
 
 
 @contextmanager
@@ -136,7 +144,8 @@ def _help() -> None:
 
     from gpuscope.workers import parent_connection
 
-    gc.disable()
+    gc.set_threshold(500_000)
+    import_module("gpuscope.replay.job")  # now, since the parent would wait for it later
     share, parent = _Share(), parent_connection()
     while True:
         method, arguments = parent.recv()

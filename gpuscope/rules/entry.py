@@ -1,6 +1,7 @@
 """Reads checked values from one table of a rule file, and says where a mistake is."""
 
 import difflib
+import functools
 import math
 import re
 from collections.abc import Collection, Iterable
@@ -16,6 +17,11 @@ def suggest(word: str, known: Iterable[str]) -> str:
     options = list(known)
     close = difflib.get_close_matches(word.lower(), options, n=1)
     return f"Did you mean '{close[0]}'?" if close else f"Use one of: {', '.join(options)}."
+
+
+@functools.cache
+def _is_built_in(source: str) -> bool:
+    return Path(source).is_relative_to(Path(__file__).parent)
 
 
 @dataclass(frozen=True)
@@ -78,7 +84,7 @@ class Entry:
         return None if value is None else int(value)
 
     def guarded(self, pattern: re.Pattern[str]) -> Pattern:
-        if Path(self.source).is_relative_to(Path(__file__).parent):
+        if _is_built_in(self.source):
             return pattern
         return UserPattern(pattern, f"{self.source}, [[{self.kind}]] number {self.number}")
 

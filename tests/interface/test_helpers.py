@@ -46,7 +46,7 @@ def test_helpers_do_their_share_and_end(job, helpers, monkeypatch):
     seen = []
     recording = gpuscope.load(job[0], cache=False, progress=lambda *counts: seen.append(counts))
     assert gpuscope.analyze(recording).to_dict() == job[1]
-    assert (read, seen[0], seen[-1]) == (["rank1.json", "rank3.json"], (0, 5), (5, 5))
+    assert (read, seen[0], seen[-1]) == (["rank1.json", "rank2.json", "z.json"], (0, 5), (5, 5))
     assert answers.incomplete.is_set()
     assert [process.poll() is not None for process, _ in helpers] == [True, True]
 

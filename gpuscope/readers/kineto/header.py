@@ -21,6 +21,7 @@ _PROPERTIES = (
     *("name", "uuid", "computeMajor", "computeMinor", "numSms"),
     *("maxThreadsPerMultiprocessor", "regsPerMultiprocessor", "totalGlobalMem"),
 )
+_NESTED = frozenset({list, dict})  # which no cache can take as a key
 _WANTED_KEY = re.compile(rf'"({"|".join(_WANTED)})"\s*:\s*')
 _TRAILING_COMMA = re.compile(r",(?=\s*[\]}])")
 _DECODER = json.JSONDecoder(parse_float=Decimal, strict=False)
@@ -112,8 +113,8 @@ def _devices(listed: object) -> dict[int, Device]:
             index = _count(entry.get("id"), least=0)
             shared = entry.get("sharedMemPerMultiprocessor", entry.get("maxSharedMemoryPerMultiProcessor"))
             values = (*map(entry.get, _PROPERTIES), shared)
-            device = _device(*(None if type(each) in (list, dict) else each for each in values))
-            devices.setdefault(place if index is None else index, device)
+            describe = _device if _NESTED.isdisjoint(map(type, values)) else _device.__wrapped__
+            devices.setdefault(place if index is None else index, describe(*values))
     return devices
 
 

@@ -9,6 +9,7 @@ from collections import deque
 from collections.abc import Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
+from itertools import chain, pairwise
 from pathlib import Path
 
 from gpuscope.errors import InputError
@@ -48,13 +49,12 @@ def documents(path: Path, blocks: Iterator[bytes], unpadded: bool = False) -> li
 
 def _chunks(blocks: Iterator[bytes]) -> Iterator[bytes]:
     carried = b""
-    for block in blocks:
-        gap = _BETWEEN_EVENTS.search(block, max(len(block) - (1 << 14), len(block) // 2))
+    for block, following in pairwise(chain(blocks, [None])):
+        assert block is not None
+        gap = following and _BETWEEN_EVENTS.search(block, max(len(block) - (1 << 14), len(block) // 2))
         cut = gap.end() if gap and len(block) > 1 << 16 else len(block)
         yield b"".join((carried, memoryview(block)[:cut]))
         carried = block[cut:]
-    if carried:
-        yield carried
 
 
 class _Reader:
@@ -111,7 +111,9 @@ class _Reader:
 
     def _events(self, document: Document, text: bytes) -> bytes:
         """Scan one list, and return the text that has been read beyond it."""
-        self._ahead.appendleft((text, self._pool.submit(scan, text, 0, self._unpadded)))
+        first: Future[list[Batch]] = Future()
+        first.set_result(scan(text, 0, self._unpadded))  # here, so that a small file starts no thread
+        self._ahead.appendleft((text, first))
         left = b""
         while self._scan_ahead():
             text, guess = self._ahead.popleft()
