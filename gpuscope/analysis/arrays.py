@@ -137,6 +137,13 @@ def marked(rows: Ints, size: int) -> Mask:
     return mask[:-1]
 
 
+def compacted(keys: Ints, size: int) -> tuple[Ints, Ints]:
+    """The distinct keys in order, and each row's place among them. Keys lie below `size`, or are MISSING."""
+    distinct, place = np.flatnonzero(marked(keys, size)), np.full(size + 1, MISSING)
+    place[distinct] = np.arange(len(distinct))
+    return distinct, place.take(keys)
+
+
 def median(values: Ints | Floats, default: int = 0) -> int:
     return round(float(np.median(values))) if len(values) else default
 

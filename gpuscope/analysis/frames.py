@@ -37,5 +37,7 @@ def _column(values: list[Any]) -> Any:
     known = [value for value in values if value is not None]
     if not known:
         return pd.Series(values, dtype=object)
+    if len(known) == len(values):
+        return values
     whole = all(isinstance(value, int | np.integer) and not isinstance(value, bool) for value in known)
-    return pd.array(values, "Int64") if whole and len(known) < len(values) else pd.Series(values)
+    return pd.array(values, "Int64") if whole else pd.Series(values)

@@ -1,6 +1,7 @@
 """Launch overhead in its four parts: in total, by kernel and by the op that launched."""
 
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -8,8 +9,8 @@ import pandas as pd
 from gpuscope.analysis.arrays import at, by_key, median, named, sum_by
 from gpuscope.analysis.frames import texts
 from gpuscope.analysis.intervals import Intervals
-from gpuscope.analysis.timeline import ROLES, CallKind, Timeline
-from gpuscope.trace import MISSING, Mask, OpKind
+from gpuscope.analysis.timeline import CallKind, Texts, Timeline
+from gpuscope.trace import MISSING, Ints, Mask, OpKind
 
 # A kernel shorter than this takes about as long as launching it.
 SHORT_KERNEL_NS = 10_000
@@ -56,20 +57,17 @@ def launch_overhead(timeline: Timeline, in_window: Mask, opens: Mask) -> Launche
     call_ns = (calls.duration - profiler) * counted
     each, rest = np.divmod(call_ns, np.maximum(shares, 1))
 
-    table = pd.DataFrame(
-        {
-            "kernel": texts([name or "" for name in timeline.short_names], ops.name[rows]),
-            "role": texts(ROLES, ops.role[rows]),
-            "op": texts(timeline.strings, at(calls.operator, launch)),
-            "count": 1,
-            "total_ns": ops.duration[rows],
-            "running_ns": (ops.finish - ops.begin)[rows],
-            "call_ns": at(each, launch, 0) + at(rest, launch, 0) * (at(calls.first_op, launch) == rows),
-            "latency_ns": ops.latency_ns[rows] * inside,
-            "gap_ns": ops.gap_ns[rows] * inside,
-            "starved_ns": ops.starved_ns[rows] * inside,
-        }
-    )
+    table = {
+        "count": np.ones(len(rows), np.int64),
+        "total_ns": ops.duration[rows],
+        "running_ns": (ops.finish - ops.begin)[rows],
+        "call_ns": at(each, launch, 0) + at(rest, launch, 0) * (at(calls.first_op, launch) == rows),
+        "latency_ns": ops.latency_ns[rows] * inside,
+        "gap_ns": ops.gap_ns[rows] * inside,
+        "starved_ns": ops.starved_ns[rows] * inside,
+    }
+    names, roles, kind = timeline.by_kernel(rows)
+    operator = texts(timeline.strings, at(calls.operator, launch))
     waits = np.cumsum(~launching)
     # The host was itself waiting for the device if it made a blocking call since its last launch.
     last_launch = np.append(
@@ -79,7 +77,7 @@ def launch_overhead(timeline: Timeline, in_window: Mask, opens: Mask) -> Launche
     short = (ops.kind[rows] == OpKind.KERNEL) & (ops.duration[rows] < SHORT_KERNEL_NS)
     depth, linked = ops.depth[rows][launch != MISSING], bool((launch != MISSING).any())
     totals = {part: int(table[part].sum()) for part in _PARTS}
-    starved_after_sync = int(table["starved_ns"].to_numpy()[after_sync].sum())
+    starved_after_sync = int(table["starved_ns"][after_sync].sum())
     by_host = {
         "host": totals["starved_ns"] - starved_after_sync,
         "after_sync": starved_after_sync,
@@ -104,18 +102,17 @@ def launch_overhead(timeline: Timeline, in_window: Mask, opens: Mask) -> Launche
             "gap": totals["gap_ns"],
             "unexplained": int(ops.unexplained_ns[rows][inside].sum()),
         },
-        by_kernel=_totals(table, ["kernel", "role"], linked).sort_values(
-            "running_ns", ascending=False, ignore_index=True
-        ),
-        by_op=_totals(table, ["op"], linked).sort_values("starved_ns", ascending=False, ignore_index=True),
+        by_kernel=_totals(table, kind, "running_ns", linked, kernel=names, role=roles),
+        by_op=_totals(table, operator.codes, "starved_ns", linked, op=operator.categories.to_numpy()),
     )
 
 
-def _totals(table: pd.DataFrame, keys: list[str], linked: bool) -> pd.DataFrame:
-    totals = (
-        table.groupby(keys, observed=True)[["count", "total_ns", "running_ns", *_PARTS]].sum().reset_index()
-    )
-    totals = totals.astype(dict.fromkeys(keys, object))
-    if not linked:
-        totals[["call_ns", "latency_ns", "starved_ns"]] = pd.NA
-    return totals
+def _totals(table: dict[str, Ints], group: Ints, first: str, linked: bool, **labels: Texts) -> pd.DataFrame:
+    """A row for each group, those with most of `first` at the top."""
+    size = len(next(iter(labels.values())))
+    sums = {name: sum_by(group, column, size) for name, column in table.items()}
+    order = np.argsort(-sums[first], kind="stable")
+    columns: dict[str, Any] = {name: pd.Series(each[order], dtype=object) for name, each in labels.items()}
+    columns |= {name: each[order] for name, each in sums.items()}
+    unknown = {} if linked else dict.fromkeys(["call_ns", "latency_ns", "starved_ns"], pd.NA)
+    return pd.DataFrame(columns | unknown, copy=False)

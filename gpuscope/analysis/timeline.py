@@ -9,7 +9,7 @@ from functools import cached_property
 
 import numpy as np
 
-from gpuscope.analysis.arrays import at, groups, marked, max_by, min_by
+from gpuscope.analysis.arrays import at, compacted, groups, marked, max_by, min_by
 from gpuscope.rules import Kernel, Role, Trait
 from gpuscope.rules.variants import distinct_names
 from gpuscope.trace import (
@@ -28,6 +28,7 @@ from gpuscope.trace import (
     Table,
 )
 
+Texts = np.typing.NDArray[np.object_]
 ROLES = list(Role)
 
 
@@ -287,12 +288,27 @@ class Timeline:
         return {self.strings[name]: kernel.short for name, kernel in self.kernels.items()}
 
     @cached_property
-    def short_names(self) -> np.typing.NDArray[np.object_]:
+    def short_names(self) -> Texts:
         """Readable names, no two alike, to be indexed by `ops.name`."""
         names, distinct = np.empty(len(self.strings), object), distinct_names(self.families)
         for name in self.kernels:
             names[name] = distinct[self.strings[name]]
         return names
+
+    @cached_property
+    def _alphabetical(self) -> tuple[Ints, Ints]:
+        """The kernels' names in the order of their short ones, and each string's place among those."""
+        names = np.array(sorted(self.kernels, key=self.short_names.__getitem__), np.intp)
+        place = np.full(len(self.strings), MISSING)
+        place[names] = np.arange(len(names))
+        return names, place
+
+    def by_kernel(self, rows: Ints) -> tuple[Texts, Texts, Ints]:
+        """The short name and role of each kind of op in `rows`, alphabetically, and each row's kind."""
+        (names, place), roles = self._alphabetical, np.array(sorted(ROLES), object)
+        role = np.argsort(np.argsort(ROLES))[self.ops.role[rows]]
+        kinds, kind = compacted(place[self.ops.name[rows]] * len(ROLES) + role, len(names) * len(ROLES))
+        return self.short_names[names[kinds // len(ROLES)]], roles[kinds % len(ROLES)], kind
 
     @cached_property
     def fan_out(self) -> Ints:

@@ -1,5 +1,6 @@
 """Names what lies on the critical path: roles, kernels, host ops and Python frames."""
 
+from collections import Counter
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -8,11 +9,11 @@ import pandas as pd
 from gpuscope.analysis.arrays import at, sum_by
 from gpuscope.analysis.host import time_in
 from gpuscope.analysis.intervals import Intervals
-from gpuscope.analysis.timeline import ROLES, Lane, Timeline
+from gpuscope.analysis.timeline import Lane, Texts, Timeline
 from gpuscope.replay.edges import Cause, Link
 from gpuscope.replay.graph import Graph
 from gpuscope.replay.path import Path
-from gpuscope.trace import MISSING
+from gpuscope.trace import MISSING, Ints
 
 _BOUNDS = {
     "compute": (Cause.COMPUTE, Cause.SM_WAIT),
@@ -43,16 +44,13 @@ def summarise_path(
     """Give the graph for a path through a replay, whose host time lies elsewhere than the recorded events."""
     if stretches is not None:
         path = path.clipped(stretches)
-    ops, ns = timeline.ops, path.end - path.start
+    ns = path.end - path.start
     cause_ns = path.by_cause(ns)
     running = np.where(path.cause == Cause.SM_WAIT.code, MISSING, path.running)
-    rows = running[running != MISSING]
-    own = pd.DataFrame({"name": ops.name[rows], "role": ops.role[rows], "ns": ns[running != MISSING]})
-    kernels = own.groupby(["name", "role"], as_index=False)[["ns"]].sum()
-    kernels["name"] = timeline.short_names[kernels["name"].to_numpy()]
-    kernels["role"] = np.array([str(role) for role in ROLES], object)[kernels["role"].to_numpy()]
-    kernels = _ranked(kernels.groupby(["name", "role"], as_index=False)[["ns"]].sum())
-    roles = _ranked(kernels.groupby("role", as_index=False)[["ns"]].sum())
+    names, roles, kind = timeline.by_kernel(running[running != MISSING])
+    kernel_ns = sum_by(kind, ns[running != MISSING], len(names))
+    roles = roles.astype(str)
+    role_ns = Counter({role: int(kernel_ns[roles == role].sum()) for role in np.unique(roles).tolist()})
     ranks, index = np.unique(path.rank, return_inverse=True)
     pieces, left = host_pieces(timeline, path), 1.0
     if replayed is not None:
@@ -65,9 +63,9 @@ def summarise_path(
         int(ns.sum()),
         bound_of(cause_ns),
         cause_ns,
-        dict(zip(roles["role"], roles["ns"].tolist(), strict=True)),
+        dict(role_ns.most_common()),
         {int(r): int(t) for r, t in zip(ranks, sum_by(index, ns, len(ranks)), strict=True) if r != MISSING},
-        kernels,
+        _ranked(kernel_ns, name=names, role=roles.astype(object)),
         host_time_by_name(timeline, timeline.operators, pieces, left),
         host_time_by_name(timeline, timeline.frames, pieces, left),
     )
@@ -91,11 +89,12 @@ def host_pieces(timeline: Timeline, path: Path) -> Lane:
 def host_time_by_name(timeline: Timeline, lane: Lane, pieces: Lane, share: float = 1) -> pd.DataFrame:
     ns = (share * sum_by(lane.name, time_in(lane, pieces), len(timeline.strings))).astype(np.int64)
     names = np.flatnonzero(ns)
-    return _ranked(pd.DataFrame({"name": [timeline.strings[name] for name in names], "ns": ns[names]}))
+    return _ranked(ns[names], name=np.array([timeline.strings[name] for name in names], object))
 
 
-def _ranked(table: pd.DataFrame) -> pd.DataFrame:
-    return table.sort_values("ns", ascending=False, kind="stable", ignore_index=True)
+def _ranked(ns: Ints, **labels: Texts) -> pd.DataFrame:
+    order = np.argsort(-ns, kind="stable")
+    return pd.DataFrame({name: column[order] for name, column in {**labels, "ns": ns}.items()}, copy=False)
 
 
 def bound_of(cause_ns: dict[str, int]) -> str | None:
