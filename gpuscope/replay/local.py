@@ -13,6 +13,7 @@ from contextlib import ExitStack, contextmanager, suppress
 from importlib import import_module
 from os import PathLike
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import TYPE_CHECKING, Any
 
 from gpuscope import readers
@@ -130,13 +131,17 @@ def _build(
 def _helper() -> Iterator[Any]:
     from gpuscope.workers import spawn
 
-    environment = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path), "OPENBLAS_NUM_THREADS": "1"}
-    process, connection = spawn(__name__, environment, subprocess.DEVNULL)
-    with process, connection:
-        try:
-            yield connection
-        finally:
-            process.kill()
+    # A relative entry, such as a notebook's "", would now mean whatever folder the user has moved to.
+    path = [each for each in sys.path if isinstance(each, str) and Path(each).is_absolute()]
+    # A helper is killed, so it cannot remove its own temporary files.
+    with TemporaryDirectory(prefix="gpuscope-", ignore_cleanup_errors=True) as scratch:
+        variables = {"PYTHONPATH": os.pathsep.join(path), "TMPDIR": scratch, "OPENBLAS_NUM_THREADS": "1"}
+        process, connection = spawn(__name__, os.environ | variables, subprocess.DEVNULL)
+        with process, connection:
+            try:
+                yield connection
+            finally:
+                process.kill()
 
 
 def _help() -> None:

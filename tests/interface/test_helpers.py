@@ -1,7 +1,10 @@
 """Many small ranks are shared with helper processes, which changes no result."""
 
+import sys
+import tempfile
 from dataclasses import replace
 
+import psutil
 import pytest
 from simulator import SAMPLE, simulate
 
@@ -34,7 +37,11 @@ def helpers(monkeypatch):
     return started
 
 
-def test_helpers_do_their_share_and_end(job, helpers, monkeypatch):
+def test_helpers_do_their_share_and_end(job, helpers, monkeypatch, tmp_path):
+    # As in a notebook that has moved to a folder with a script named like a library.
+    (tmp_path / "numpy.py").write_text("raise SystemExit")
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(sys, "path", ["", tmp_path, *sys.path])
     read, read_groups = [], local.readers.read_groups
 
     def noted(groups, *rest):
@@ -54,6 +61,18 @@ def test_helpers_do_their_share_and_end(job, helpers, monkeypatch):
 def test_a_killed_helper_changes_nothing(job, helpers):
     recording = gpuscope.load(job[0], cache=False, progress=lambda *_: helpers[0][0].kill())
     assert gpuscope.analyze(recording).to_dict() == job[1]
+
+
+def test_a_killed_helper_leaves_no_temporary_file(job, helpers, monkeypatch, tmp_path):
+    def interrupt(*_):
+        tempfile.mkdtemp(dir=psutil.Process(helpers[0][0].pid).environ()["TMPDIR"])
+        raise KeyboardInterrupt
+
+    monkeypatch.setenv("TMPDIR", str(tmp_path))
+    monkeypatch.setattr(tempfile, "tempdir", None)
+    with pytest.raises(KeyboardInterrupt):
+        gpuscope.load(job[0], cache=False, progress=interrupt)
+    assert not list(tmp_path.iterdir())
 
 
 def test_progress_counts_each_file(job):
