@@ -39,6 +39,8 @@ def loop(function: F, *, uses: Sequence[ModuleType] = ()) -> F:
     changes, or one of `uses`: the other modules whose code or constants it takes in.
     """
     ready: dict[Hashable, Callable[..., Any]] = {}
+    # Now, since an upgrade may replace the files under a process that still holds their old code.
+    sources = cache.digest_of((sys.modules[function.__module__], *uses))
 
     @functools.wraps(function)
     def run(*arguments: Any) -> Any:
@@ -46,7 +48,6 @@ def loop(function: F, *, uses: Sequence[ModuleType] = ()) -> F:
         if kinds not in ready:
             with _lock:
                 if kinds not in ready:
-                    sources = (sys.modules[function.__module__], *uses)
                     ready[kinds] = _prepared(function, arguments, cache.Entry(function, kinds, sources))
         return ready[kinds](*arguments)
 

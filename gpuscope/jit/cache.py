@@ -11,18 +11,24 @@ from typing import Any
 
 from gpuscope.jit import native
 
+_OWN_FILES = sorted(Path(__file__).parent.glob("*.py"))
+
+
+def digest_of(modules: Sequence[ModuleType]) -> bytes:
+    """Of their sources, and of the code that compiles them."""
+    files = [*(Path(str(module.__file__)) for module in modules), *_OWN_FILES]
+    return hashlib.sha256(b"\0".join(file.read_bytes() for file in files)).digest()
+
 
 class Entry:
     """A digest of the sources and the code comes first in the file, so stale or damaged code never runs."""
 
-    def __init__(self, function: Callable[..., Any], kinds: Hashable, sources: Sequence[ModuleType]) -> None:
-        files = [Path(str(module.__file__)) for module in sources]
-        self._home = files[0].parent
-        build = str(files[0]), kinds, native.processor(), os.environ.get("NUMBA_BOUNDSCHECK")
+    def __init__(self, function: Callable[..., Any], kinds: Hashable, sources: bytes) -> None:
+        file = Path(function.__code__.co_filename)
+        self._home, self._sources = file.parent, sources
+        build = str(file), kinds, native.processor(), os.environ.get("NUMBA_BOUNDSCHECK")
         variant = hashlib.sha256(ascii(build).encode()).hexdigest()[:16]
-        self._name = f"{files[0].stem}.{function.__name__}-{variant}.loop"
-        files += sorted(Path(__file__).parent.glob("*.py"))
-        self._sources = b"\0".join(file.read_bytes() for file in files)
+        self._name = f"{file.stem}.{function.__name__}-{variant}.loop"
 
     def read(self) -> bytes | None:
         for folder in self._folders():

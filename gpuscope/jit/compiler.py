@@ -44,13 +44,8 @@ def machine_code(function: Callable[..., Any], arguments: Sequence[Any]) -> byte
         native.POINTER if each.type.is_pointer else _SPELLINGS.get(str(each.type)) for each in entry.arguments
     ]
     outside = [each.name for each in (*module.functions, *module.global_variables) if each.is_declaration]
-    if (
-        function.__name__ not in entry.name
-        or taken != native.parameters(arguments)
-        or not all(
-            name.startswith("llvm.") or hasattr(math, name) for name in outside
-        )  # the C library has those
-    ):
+    stands_alone = all(name.startswith("llvm.") or hasattr(math, name) for name in outside)  # as in libm
+    if function.__name__ not in entry.name or taken != native.parameters(arguments) or not stands_alone:
         return None
     entry.name = native.SYMBOL
     return bytes(native.target_machine().emit_object(module))

@@ -10,7 +10,7 @@ import pytest
 from gpuscope.jit import compiler, loop, native
 
 LOOP = """
-import logging, sys
+import logging, os, pathlib, sys
 import numpy as np
 import settings
 from gpuscope.jit import loop
@@ -22,7 +22,10 @@ def scale(values):
     for at in range(len(values)):
         values[at] *= FACTOR
 
-loop(scale, uses=[settings])(values := np.arange(3))
+compiled = loop(scale, uses=[settings])
+if "UPGRADE" in os.environ:
+    pathlib.Path(settings.__file__).write_text(os.environ["UPGRADE"])
+compiled(values := np.arange(3))
 print(values, "numba" in sys.modules)
 """
 ANNOUNCEMENT = "Compiling gpuscope's inner loops. Each is compiled only once.\n"
@@ -45,7 +48,8 @@ def run(tmp_path):
 
 def test_a_read_only_install_compiles_once_for_each_version_and_then_needs_no_numba(run, tmp_path):
     home = {"XDG_CACHE_HOME": str(tmp_path / "home"), "HOME": str(tmp_path / "home")}
-    assert run(2, **home) == ("[0 2 4] True\n", ANNOUNCEMENT)
+    # Its old code must not be kept as that of the version that replaces it meanwhile.
+    assert run(2, UPGRADE="FACTOR = 3", **home) == ("[0 2 4] True\n", ANNOUNCEMENT)
     assert run(3, **home) == ("[0 3 6] True\n", ANNOUNCEMENT)
     (kept,) = (tmp_path / "home").rglob("*.loop")
     kept.write_bytes(kept.read_bytes()[:-1])
