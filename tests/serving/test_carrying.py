@@ -105,3 +105,16 @@ def test_the_gain_of_a_server_that_speculated_stays_under_another_layout(config,
     assert found.tpot_ms == pytest.approx(0.7 * other.tpot_ms, rel=0.01)
     # One layout's TTFT says little of another's.
     assert found.ttft_high_ms / found.ttft_low_ms > 3
+
+
+def test_a_fit_that_misses_ttft_widens_every_layout_by_a_like_factor(config, tmp_path):
+    # Cached prompts: far too quick for the steps that these TPOTs show.
+    runs = ("1,8192,256,30,5", "8,8192,256,40,12", "32,8192,256,60,30")
+    header = "concurrency,input_tokens,output_tokens,ttft_ms,tpot_ms"
+    (file := tmp_path / "runs.csv").write_text("\n".join((header, *runs)))
+    known = {"benchmarks": file, "config": config(), "gpu": "H100", "engine": "sglang", "parallel": "tp2"}
+    for workers in ("1xtp2", "1xtp4"):
+        plan = gpuscope.plan(workers=workers, concurrency=[1], **known)
+        point, times_off = plan.points.iloc[0], 1 + plan.fit.ttft_error
+        assert times_off > 5
+        assert times_off**1.9 < point.ttft_high_ms / point.ttft_ms < times_off**2.5

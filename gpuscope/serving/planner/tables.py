@@ -128,12 +128,11 @@ class Tables:
         setup, known = self.setup, self.setup.calibration
         if known.source not in TOTALS_ONLY:
             return [0, 0]
-        if layout.parallels == (setup.model.parallel,):
-            # They hold the fit's miss in TPOT. That in TTFT is larger, and mostly in its queues.
-            errors = _FOUR_IN_FIVE * (known.ttft_error or 0), 0.0
-        else:
+        # They hold the fit's miss in TPOT. That in TTFT is larger, and mostly in its queues.
+        errors = [_FOUR_IN_FIVE * math.log1p(known.ttft_error or 0), 0.0]
+        if layout.parallels != (setup.model.parallel,):
             # They keep the benchmarked settings, which another deployment seldom does.
-            errors = _OTHER_DEPLOYMENT_ERRORS
+            errors = list(map(max, errors, _OTHER_DEPLOYMENT_ERRORS))
         beyond = 1 if setup.system else max(batch / (known.largest_batch or math.inf), 1)
         return [math.hypot(error, _DOUBLING_ERROR * math.log2(beyond)) for error in errors]
 
