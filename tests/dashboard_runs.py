@@ -37,7 +37,9 @@ BROWSER_FLAGS = ["--disable-background-networking", "--disable-component-update"
 
 
 def chromium():
-    return shutil.which("chromium") or shutil.which("chromium-browser")
+    """The shell draws no window around its pages, and so opens them sooner."""
+    names = ("chromium-headless-shell", "chromium", "chromium-browser")
+    return next(filter(None, map(shutil.which, names)), None)
 
 
 def write_eager(folder):
