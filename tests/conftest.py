@@ -1,13 +1,19 @@
 import gc
+import os
 import tempfile
 from pathlib import Path
 
 import pytest
 from hypothesis import settings
 
+from gpuscope.cli.startup import keep_freed_memory
+
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=30, database=None)
 settings.load_profile("seeded")
 gc.set_threshold(50_000)  # importing torch and numba makes many objects and no garbage
+# The tests' matrices are tiny, and idle threads would spin on the other worker's core.
+os.environ.setdefault("OMP_NUM_THREADS", "1")
+keep_freed_memory()
 
 # These hold no GPU test, and import Dash, Playwright or Dask, which a GPU machine may lack.
 NO_GPU_TESTS = [Path(__file__).parent / name for name in ("dashboards", "interface/test_cluster.py")]
