@@ -101,9 +101,9 @@ def kernel_facts(timeline: Timeline, rules: Rules, rows: Ints) -> Facts:
 
 
 def _on_host(timeline: Timeline) -> list[str]:
-    """On a CPU, the kernels are operators too."""
-    kernels = {} if timeline.on_cpu else timeline.kernels
-    return [text for name, text in enumerate(timeline.strings) if name not in kernels]
+    """An operator may share its kernel's name, and on a CPU every kernel is one."""
+    kept = marked(timeline.spans.name, len(timeline.strings)) | timeline.on_cpu
+    return [text for name, text in enumerate(timeline.strings) if name not in timeline.kernels or kept[name]]
 
 
 def _in_text(signs: Sequence[Sign], lines: Sequence[str]) -> dict[str, Value]:

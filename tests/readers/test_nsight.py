@@ -97,6 +97,19 @@ def test_newer_schemas_name_the_awaited_record(exported):
     assert rows(trace, "syncs", "event_correlation") == [2, None]
 
 
+def test_nvtx_ranges_that_differ_only_in_their_counters_are_alike(exported):
+    suffixes = [
+        "seq = 3, op_id = 9, sizes = [[2]], input_op_ids = [(7,0)]",
+        "seq = 41, op_id = 10, sizes = [[2]], input_op_ids = [(9,0), (0,-1)]",
+        "seq = 42, op_id = 11, sizes = [[5]], input_op_ids = []",
+    ]
+    ranges = [on_host(at, at + 1, eventType=59, text=f"Mul2, {each}") for at, each in enumerate(suffixes, 1)]
+    trace = exported(NVTX_EVENTS=ranges, **{KERNEL: [kernel(100, 200, 1, demangledName=5)]})
+    assert rows(trace, "spans", "name", "kind", "shapes") == [
+        ("Mul2", SpanKind.OP, shapes) for shapes in ("[[2]]", "[[2]]", "[[5]]")
+    ]
+
+
 def test_nvtx(exported):
     ranges = [
         on_host(-5, 90, eventType=59, textId=4),

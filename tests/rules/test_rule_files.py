@@ -162,3 +162,12 @@ def test_rules_survive_pickling():
 def test_rules_load_without_the_heavy_libraries():
     code = "import sys, gpuscope.rules; sys.exit(bool({'pandas', 'numba'} & sys.modules.keys()))"
     assert subprocess.run([sys.executable, "-c", code], check=False).returncode == 0
+
+
+def test_a_rule_can_single_out_one_of_inductors_numbered_kernels(tmp_path):
+    (file := tmp_path / "rules.toml").write_text("version = 1\n[[kernel]]\nmatch = 'mul_12$'\nrole = 'rope'")
+    names = [f"triton_poi_fused_mul_{number}" for number in (11, 12, 13)]
+    for rules, role in ((load_rules(), Role.ELEMENTWISE), (load_rules([file]), Role.ROPE)):
+        found = [rules.kernel(name) for name in names]
+        assert [each.role for each in found] == [Role.ELEMENTWISE, role, Role.ELEMENTWISE]
+        assert [each.short for each in found] == names
