@@ -11,13 +11,13 @@ from typing import Any
 
 from gpuscope.jit import native
 
-_OWN_FILES = sorted(Path(__file__).parent.glob("*.py"))
+_OWN_SOURCES = [file.read_bytes() for file in sorted(Path(__file__).parent.glob("*.py"))]
 
 
 def digest_of(modules: Sequence[ModuleType]) -> bytes:
     """Of their sources, and of the code that compiles them."""
-    files = [*(Path(str(module.__file__)) for module in modules), *_OWN_FILES]
-    return hashlib.sha256(b"\0".join(file.read_bytes() for file in files)).digest()
+    sources = [Path(str(module.__file__)).read_bytes() for module in modules]
+    return hashlib.sha256(b"\0".join([*sources, *_OWN_SOURCES])).digest()
 
 
 class Entry:

@@ -10,7 +10,7 @@ from gpuscope.readers.job.members import settle
 from gpuscope.readers.job.ranks import assign_ranks
 from gpuscope.readers.loading import (
     Reading,
-    any_large,
+    is_large,
     load,
     read_file,
     read_group,
@@ -24,10 +24,10 @@ __all__ = [
     "Claim",
     "Reading",
     "Run",
-    "any_large",
     "assign_ranks",
     "find_files",
     "group_stages",
+    "is_large",
     "list_files",
     "load",
     "read_file",

@@ -12,7 +12,6 @@ from gpuscope.errors import InputError
 from gpuscope.readers.cache import answers, cached
 from gpuscope.readers.files.listing import group_stages, list_files
 from gpuscope.readers.files.names import unpacked
-from gpuscope.readers.files.source import NoTraceError
 from gpuscope.readers.files.unpacking import unpacking
 from gpuscope.readers.job.claims import Claim
 from gpuscope.readers.job.members import Account, JobFiles, settle
@@ -38,8 +37,7 @@ def read_file(path: str | PathLike[str], *, cache: bool = True) -> list[Trace]:
     try:
         return cached(Path(path), parse) if cache else parse(Path(path))
     except InputError as error:
-        if not isinstance(error, NoTraceError):
-            answers.incomplete.set()
+        answers.note_unread([error])
         raise
 
 
@@ -93,7 +91,7 @@ def read_groups(
 ) -> list[Reading]:
     """`done` is told how many files are."""
     done(files := 0)
-    large = any(map(any_large, groups))
+    large = any(is_large(file) for group in groups for file in group)
     pool = ThreadPoolExecutor(min(cores(), 8) if large else 1, "gpuscope-read")
     try:
         sizes = {pool.submit(read_group, each, cache=cache): len(each) for each in groups}
@@ -104,10 +102,10 @@ def read_groups(
     return [future.result() for future in sizes]
 
 
-def any_large(files: Sequence[Path]) -> bool:
+def is_large(file: Path) -> bool:
     """Small files are read mostly under the GIL, where more threads only get in each other's way."""
     with suppress(OSError):  # reading it will explain
-        return any(file.stat().st_size >= _LARGE_BYTES for file in files)
+        return file.stat().st_size >= _LARGE_BYTES
     return False
 
 

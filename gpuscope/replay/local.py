@@ -20,7 +20,6 @@ from gpuscope import readers
 from gpuscope.preloading import preload
 from gpuscope.readers.cache import answers
 from gpuscope.readers.files.listing import Listing
-from gpuscope.readers.files.source import NoTraceError
 from gpuscope.readers.job.members import Account, JobFiles
 from gpuscope.threads import WORTH_A_THREAD, cores, thread_map
 
@@ -73,7 +72,7 @@ def build_here(
     """`rules` is called while the files are read."""
     listing = readers.list_files(paths)
     processes = min(cores(), _MOST_PROCESSES, len(listing.files) // _TRACES_A_PROCESS)
-    if processes > 1 and not readers.any_large(listing.files):
+    if processes > 1 and not any(map(readers.is_large, listing.files)):
         # Whatever stopped a helper either does not stop this process, or is explained by it.
         with suppress(EOFError, OSError), ExitStack() as stack:
             helpers = [stack.enter_context(_helper()) for _ in range(processes - 1)]
@@ -111,8 +110,8 @@ def _build(
         prepared = pool.submit(preload, then=rules)
         read = ask("read", [(share, cache) for share in shares], done)
         accounts = [read[share][place] for share, place in places]
-        if any(not isinstance(error, NoTraceError) for each in accounts for error in each.errors):
-            answers.incomplete.set()  # a helper could set only its own
+        # A helper noted its errors only in its own process.
+        answers.note_unread(error for each in accounts for error in each.errors)
         job_files = readers.settle(listing, accounts)
         ruleset = prepared.result()
     from gpuscope.readers.inputs.run_folder import read_beside

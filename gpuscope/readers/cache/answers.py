@@ -8,12 +8,14 @@ import stat
 import sys
 import threading
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from pathlib import Path
 
+from gpuscope.errors import InputError
 from gpuscope.readers.cache import CLOCK_STEP_NS, digest_of_ends, fetch, identity, store
 from gpuscope.readers.files.listing import DEEPEST, STAGING, expanded, named_like_trace
+from gpuscope.readers.files.source import NoTraceError
 
 # Set when a file could not be read: with more memory, more disk or nsys, the answer may differ.
 incomplete = threading.Event()
@@ -23,6 +25,12 @@ _SUFFIX = ".answer"
 _BESIDE = re.compile(r"(run|metrics|config|hf_quant_config)\.json|rank.*\.parquet")
 _PACKAGES = ("gpuscope", "aiconfigurator_core")  # the code, the rules and the kernel tables
 _MOST_FILES, _SAMPLE_BYTES = 5000, 64 << 10
+
+
+def note_unread(errors: Iterable[InputError]) -> None:
+    """A file that is no trace stays so, and leaves the answer whole."""
+    if not all(isinstance(error, NoTraceError) for error in errors):
+        incomplete.set()
 
 
 def answer_key(question: str, paths: Sequence[Path]) -> str | None:

@@ -105,7 +105,7 @@ class Events:
         rows = self._database.integers("NVTX_EVENTS", "start", "end", "globalTid", "eventType", "textId")
         registered = self._database.strings(rows["textId"])
 
-        @functools.cache
+        @functools.lru_cache(1 << 16)  # other counters than those known make every text new
         def parse(text: str) -> tuple[int, int, int]:
             text = printable(text)
             suffix = _TORCH_SUFFIX.search(text)
